@@ -1,0 +1,52 @@
+"""Where a command's result goes: the terminal, JSON, CSV or an HTML report."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tokroof.cli.groups import Group
+from tokroof.errors import InputError
+from tokroof.files import check_writable, write_text
+from tokroof.report.document import Document
+from tokroof.report.export import to_csv, to_json
+from tokroof.report.terminal import render
+
+
+@dataclass(frozen=True)
+class Output:
+    """The output flags. A command hands its result and its document to `show`."""
+
+    json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
+    csv: Annotated[bool, typer.Option("--csv", help="Print the table as CSV.")] = False
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write a self-contained report.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.json and self.csv:
+            raise InputError("--json and --csv both print the result; give one.")
+        if self.html:
+            check_writable(self.html)
+
+    def show(self, result: object, document: Document, *, answer: bool = True) -> None:
+        """Print the result. Where the answer is no, exit with status 1."""
+        if self.html:
+            from tokroof.report.html import report
+
+            write_text(self.html, report(result, document))
+        if self.json:
+            print(to_json(result))
+        elif self.csv:
+            sys.stdout.write(to_csv(document.records))
+        else:
+            render(document)
+        if not answer:
+            raise typer.Exit(1)
+
+
+JsonOutput = Annotated[Output, Group(Output, without=("csv", "html"))]
+TableOutput = Annotated[Output, Group(Output, without=("html",))]
+ReportOutput = Annotated[Output, Group(Output)]

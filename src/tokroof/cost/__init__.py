@@ -1,0 +1,1 @@
+"""What one deployment holds in memory, and what one step takes."""

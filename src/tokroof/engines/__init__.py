@@ -1,0 +1,1 @@
+"""Serving engines: their rules, their defaults and their fitted constants."""

@@ -1,0 +1,121 @@
+"""Reading text as people save it, and writing files that appear whole or not at all."""
+
+import codecs
+import json
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from tokroof.errors import InputError
+from tokroof.units import MIB, show_bytes
+
+StrPath = str | os.PathLike[str]
+
+DATA = Path(__file__).parent / "data"
+MAX_TEXT_BYTES = 16 * MIB
+MAX_NESTING = 64
+
+
+def decode(data: bytes, name: str) -> str:
+    """Text from UTF-8, UTF-16, UTF-32 or Windows-1252 bytes, with `\\n` line ends."""
+    head = data[:200]
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encodings = ["utf-32"]
+    elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif head.count(0) > len(head) / 3:
+        encodings = ["utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"]
+    else:
+        encodings = ["utf-8-sig", "cp1252"]
+    for encoding in encodings:
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    raise InputError(f"{name} is not a text file; save it as UTF-8 text.")
+
+
+def read_text(path: StrPath, limit_bytes: int = MAX_TEXT_BYTES) -> str:
+    """A file's text. Past `limit_bytes` it is refused, so a wrong file can't fill the memory."""
+    data = bytearray()
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            oversize = os.fstat(file.fileno()).st_size > limit_bytes
+            while not oversize and (chunk := file.read(MIB)):  # a pipe states no size
+                data += chunk
+                oversize = len(data) > limit_bytes
+    except (OSError, ValueError, RuntimeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"Can't read {path}: {reason}. Check the path.") from error
+    if oversize:
+        raise InputError(f"{path} is over the limit of {show_bytes(limit_bytes)}; is it the file?")
+    return decode(bytes(data), str(path))
+
+
+def _check_nesting(value: object, name: str) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        level = [
+            child
+            for item in level
+            if isinstance(item, dict | list)
+            for child in (item.values() if isinstance(item, dict) else item)
+            if isinstance(child, dict | list)
+        ]
+        if not level:
+            return
+    raise InputError(f"{name} is nested over {MAX_NESTING} levels deep; is it the right file?")
+
+
+def parse_json(text: str, name: str) -> Any:
+    """JSON, where a bare `Infinity` or `NaN` is allowed, since Python tools write them."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name} is not valid JSON ({error}); is it cut or edited?") from error
+    _check_nesting(value, name)
+    return value
+
+
+def parse_toml(text: str, name: str) -> dict[str, Any]:
+    """A TOML document."""
+    try:
+        value = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{name} is not valid TOML ({error}); quote text and write decimals with a point."
+        ) from error
+    _check_nesting(value, name)
+    return value
+
+
+def write_text(path: StrPath, text: str) -> None:
+    """Write through a temporary file beside the target, so that a failure loses nothing."""
+    try:
+        target = Path(path).expanduser()
+        if target.exists() and not target.is_file():  # a device or a pipe can't be replaced
+            target.write_text(text, encoding="utf-8", errors="replace")
+            return
+        target = target.resolve()
+        temporary = target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}.tmp")
+        try:
+            with temporary.open("x", encoding="utf-8", errors="replace", newline="") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(target)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"Can't write {path}: {error.strerror}. Choose another path.") from error
+
+
+def check_writable(path: StrPath) -> None:
+    """Refuse an output path before the long work whose result would be lost."""
+    target = Path(path).expanduser()
+    place = target if target.exists() else target.parent
+    if target.is_dir() or not target.parent.is_dir() or not os.access(place, os.W_OK):
+        raise InputError(f"Can't write {path}; name a file in a folder that you can write to.")

@@ -1,0 +1,1 @@
+"""Scoring against measurement tables, and fitting the constants to them."""

@@ -1,0 +1,1 @@
+"""Datasheet facts, prices, and the machine that we run on."""

@@ -1,0 +1,38 @@
+"""One accelerator, as its datasheet and its driver describe it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Device:
+    """Rates are dense, for one GPU, a second. None means unsupported or unknown."""
+
+    slug: str
+    name: str
+    reference: str  # what gives this device again on a command line: a slug or a path
+    vendor: str  # NVIDIA, AMD, Apple, Intel, Google or other
+    kind: str  # datacenter, workstation, consumer, unified or cpu
+    architecture: str
+    capability: float | None = None  # NVIDIA's compute capability
+    year: int | None = None
+    memory_gb: float | None  # the name on the box; None for a CPU until `--memory` gives it
+    memory_options_gb: tuple[float, ...] = ()
+    usable_bytes: float | None  # what a process sees: less ECC, the driver, the system's share
+    bandwidth_bytes_s: float
+    half_flops: float  # the 16-bit roof: BF16, else FP16 with FP32 accumulation
+    fp16_flops: float | None = None  # FP16 accumulation, which GeForce runs twice as fast
+    fp32_flops: float | None = None
+    fp8_flops: float | None = None
+    fp4_flops: float | None = None
+    int8_ops: float | None = None
+    bf16: bool = True
+    matrix_units: bool = True
+    cores: int | None = None
+    link: str = "none"  # nvlink, infinity-fabric, roce, ici, pcie4x16 and the like, or none
+    link_bytes_s: float | None = None  # one direction, all links together
+    tdp_w: float | None = None
+    price_usd: float | None = None  # rough launch price
+    matmul_share: float | None = None  # measured 16-bit matmul rate over `half_flops`
+    grade: str = "user-described"
+    sources: str = ""
+    notes: tuple[str, ...] = ()  # what was assumed in choosing it, for the output to say

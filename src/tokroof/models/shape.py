@@ -1,0 +1,152 @@
+"""What a model is, as far as speed and memory care. Nothing past the readers knows its type."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Attention:
+    """One layer's attention: MHA, GQA or MLA, over everything or over a window."""
+
+    parameters: int
+    heads: int
+    kv_heads: int  # 1 for MLA, whose latent every GPU holds whole
+    qk_dim: int  # of one head, as prefill computes it
+    v_dim: int
+    cache_width: float  # elements stored a token, all KV heads together
+    latent: bool = False  # MLA
+    window: int | None = None  # most tokens kept, in a sliding window or a chunk
+    attended: int | None = None  # sparse attention: most tokens read, although all are kept
+    shares_cache: bool = False  # reads an earlier layer's cache and stores none of its own
+
+    def cached_tokens(self, context_tokens: float) -> float:
+        """How many of a sequence's tokens this layer stores."""
+        return 0 if self.shares_cache else min(context_tokens, self.window or context_tokens)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Recurrent:
+    """A mixer with a fixed state instead of a cache: Mamba, gated DeltaNet, a short convolution."""
+
+    parameters: int
+    state_elements: int  # a sequence
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Dense:
+    """A feed-forward block that every token runs through."""
+
+    parameters: int
+    width: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Experts:
+    """A block in which each token runs through `chosen` of `experts`."""
+
+    experts: int
+    chosen: int
+    expert_parameters: int  # of one routed expert
+    width: int  # of one routed expert
+    shared_parameters: int  # what every token uses: router, shared experts, norms
+
+    @property
+    def parameters(self) -> int:
+        return self.experts * self.expert_parameters + self.shared_parameters
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LayerGroup:
+    """`count` layers alike. In some hybrids a layer is a mixer or a block alone."""
+
+    count: int
+    mixer: Attention | Recurrent | None
+    block: Dense | Experts | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WeightBytes:
+    """Stored size by how a step uses it."""
+
+    dense: float  # read by every step
+    experts: float  # all routed experts; a step reads those that it hits
+    head: float  # the output projection, read by every step; counted here when it is tied
+    lookup: float  # tables that are indexed, not streamed: an untied input embedding
+    towers: float = 0  # vision and audio encoders, which text requests don't run
+
+    @property
+    def total(self) -> float:
+        return self.dense + self.experts + self.head + self.lookup + self.towers
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Model:
+    """A model's shape, and the format of its checkpoint."""
+
+    name: str
+    reference: str  # what gives this model again on a command line: a name, a hub id or a path
+    hub_id: str | None = None
+    hidden: int
+    vocab: int
+    groups: tuple[LayerGroup, ...]
+    head_parameters: int  # vocab x hidden, tied or not
+    lookup_parameters: int  # untied input embedding, position and per-layer tables
+    other_parameters: int = 0  # final norm and projections outside the layers
+    tower_parameters: int = 0
+    max_context: int | None = None
+    weights: str = "bf16"  # the checkpoint's format, as `formats.weight_format` names it
+    kv_dtype: str | None = None  # a cache type that the checkpoint asks for
+    stored: WeightBytes | None = None  # real sizes in that format, where the reader knows better
+    fixed_expert_format: str | None = None  # experts released in this format and never widened
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def layers(self) -> int:
+        return sum(group.count for group in self.groups)
+
+    @property
+    def attention(self) -> list[tuple[int, Attention]]:
+        """Layer count and mixer of each group with attention."""
+        return [(g.count, g.mixer) for g in self.groups if isinstance(g.mixer, Attention)]
+
+    @property
+    def expert_blocks(self) -> list[tuple[int, Experts]]:
+        """Layer count and block of each group with routed experts."""
+        return [(g.count, g.block) for g in self.groups if isinstance(g.block, Experts)]
+
+    @property
+    def parameters(self) -> int:
+        """Unique parameters of the text decoder."""
+        parts = (
+            g.count * part.parameters for g in self.groups for part in (g.mixer, g.block) if part
+        )
+        return sum(parts) + self.head_parameters + self.lookup_parameters + self.other_parameters
+
+    @property
+    def expert_parameters(self) -> int:
+        """Parameters of all routed experts."""
+        return sum(n * block.experts * block.expert_parameters for n, block in self.expert_blocks)
+
+    @property
+    def dense_parameters(self) -> int:
+        """Parameters that every token runs through, the head aside."""
+        outside = self.expert_parameters + self.head_parameters + self.lookup_parameters
+        return self.parameters - outside
+
+    @property
+    def active_parameters(self) -> int:
+        """Parameters less the routed experts that a token doesn't choose."""
+        idle = (n * (b.experts - b.chosen) * b.expert_parameters for n, b in self.expert_blocks)
+        return self.parameters - sum(idle)
+
+    @property
+    def state_elements(self) -> int:
+        """Recurrent state of one sequence."""
+        groups = self.groups
+        return sum(
+            g.count * g.mixer.state_elements for g in groups if isinstance(g.mixer, Recurrent)
+        )
+
+    def kv_bytes(self, context_tokens: float, element_bytes: float = 2) -> int:
+        """The least cache that holds one sequence, recurrent state aside."""
+        elements = (n * a.cache_width * a.cached_tokens(context_tokens) for n, a in self.attention)
+        return round(sum(elements) * element_bytes)

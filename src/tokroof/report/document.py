@@ -1,0 +1,47 @@
+"""A result in words and tables, for the terminal, the HTML report and Jupyter to draw."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Text:
+    """A paragraph. `code` is never wrapped, so that it can be pasted."""
+
+    text: str
+    style: Literal["plain", "heading", "note", "warning", "code"] = "plain"
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A table of text. `align` has an `l` or an `r` a column; by default only the first is left."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    align: str = ""
+
+    @property
+    def alignment(self) -> str:
+        columns = len(self.header) or max(map(len, self.rows), default=0)
+        return (self.align or "l").ljust(columns, "r")
+
+
+Block = Text | Grid
+
+
+@dataclass(frozen=True)
+class Document:
+    """Every string is plain text, never markup. `records` holds the unrounded rows for CSV."""
+
+    title: str
+    blocks: Sequence[Block]
+    records: Sequence[Mapping[str, object]] = ()
+
+
+def footnotes(notes: Sequence[str], warnings: Sequence[str]) -> list[Block]:
+    """What was assumed and what to beware of, each once."""
+    return [
+        *(Text(note, "note") for note in dict.fromkeys(notes)),
+        *(Text(warning, "warning") for warning in dict.fromkeys(warnings)),
+    ]

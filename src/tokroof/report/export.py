@@ -1,0 +1,52 @@
+"""Results for programs and spreadsheets."""
+
+import csv
+import dataclasses
+import io
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+
+def to_data(value: object) -> Any:
+    """A result as JSON data. Dataclass fields with `repr=False` are internal and left out."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = dataclasses.fields(value)
+        return {field.name: to_data(getattr(value, field.name)) for field in fields if field.repr}
+    if isinstance(value, Mapping):
+        return {str(key): to_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_data(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
+
+
+def to_json(result: object) -> str:
+    """Strict JSON, in ASCII so that any terminal carries it."""
+    return json.dumps(to_data(result), indent=2, allow_nan=False)
+
+
+def _inert(cell: object) -> object:
+    """A spreadsheet runs a cell that starts like a formula; an apostrophe keeps it text."""
+    if not isinstance(cell, str) or not cell.lstrip().startswith(("=", "+", "-", "@")):
+        return cell
+    try:
+        float(cell)
+    except ValueError:
+        return cell if cell == "-" else f"'{cell}"
+    return cell
+
+
+def rows_to_csv(rows: Iterable[Sequence[object]]) -> str:
+    """CSV in which users' text stays text."""
+    out = io.StringIO()
+    csv.writer(out, lineterminator="\n").writerows(map(_inert, row) for row in rows)
+    return out.getvalue()
+
+
+def to_csv(records: Sequence[Mapping[str, object]]) -> str:
+    """A header and a row for each record."""
+    columns = list(dict.fromkeys(key for record in records for key in record))
+    return rows_to_csv([columns, *([to_data(r.get(key)) for key in columns] for r in records)])

@@ -1,0 +1,1 @@
+"""From step times to latency and throughput under load."""
