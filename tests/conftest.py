@@ -7,6 +7,8 @@ import pytest
 
 from tokroof.cli.app import run
 
+pytest_plugins = ["real_engines"]
+
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 
