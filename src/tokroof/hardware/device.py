@@ -30,9 +30,11 @@ class Device:
     cores: int | None = None
     link: str = "none"  # nvlink, infinity-fabric, roce, ici, pcie4x16 and the like, or none
     link_bytes_s: float | None = None  # one direction, all links together
+    mesh: bool = False  # each of a node's 7 peers gets its own seventh of `link_bytes_s`
     tdp_w: float | None = None
     price_usd: float | None = None  # rough launch price
     matmul_share: float | None = None  # measured 16-bit matmul rate over `half_flops`
     grade: str = "user-described"
     sources: str = ""
+    unverified: tuple[str, ...] = ()  # the figures that have no source
     notes: tuple[str, ...] = ()  # what was assumed in choosing it, for the output to say
