@@ -1,5 +1,7 @@
 """What a model is, as far as speed and memory care. Nothing past the readers knows its type."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 
@@ -17,10 +19,16 @@ class Attention:
     window: int | None = None  # most tokens kept, in a sliding window or a chunk
     attended: int | None = None  # sparse attention: most tokens read, although all are kept
     shares_cache: bool = False  # reads an earlier layer's cache and stores none of its own
+    recent: int = 0  # tokens also kept whole, beside a cache that is compressed over time
+    recent_width: int = 0  # elements of each of those
+    fused_qkv: bool = False  # one stored tensor, which GGUF mixes treat apart
 
     def cached_tokens(self, context_tokens: float) -> float:
         """How many of a sequence's tokens this layer stores."""
-        return 0 if self.shares_cache else min(context_tokens, self.window or context_tokens)
+        if self.shares_cache:
+            return 0
+        whole = min(context_tokens, self.recent) * self.recent_width / self.cache_width
+        return min(context_tokens, self.window or context_tokens) + whole
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,6 +37,7 @@ class Recurrent:
 
     parameters: int
     state_elements: int  # a sequence
+    fp32_state: bool = False  # the checkpoint asks for a 32-bit state
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -63,6 +72,15 @@ class LayerGroup:
     block: Dense | Experts | None
 
 
+Layer = tuple[Attention | Recurrent | None, Dense | Experts | None]
+
+
+def group_layers(layers: Iterable[Layer]) -> tuple[LayerGroup, ...]:
+    """Layers alike as one group, wherever they stand."""
+    counts = Counter(layers)
+    return tuple(LayerGroup(count=n, mixer=m, block=b) for (m, b), n in counts.items())
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class WeightBytes:
     """Stored size by how a step uses it."""
@@ -92,8 +110,10 @@ class Model:
     lookup_parameters: int  # untied input embedding, position and per-layer tables
     other_parameters: int = 0  # final norm and projections outside the layers
     tower_parameters: int = 0
+    tied: bool = False  # the head is also the input embedding
     max_context: int | None = None
     weights: str = "bf16"  # the checkpoint's format, as `formats.weight_format` names it
+    gguf: bool = False  # the checkpoint is a GGUF file
     kv_dtype: str | None = None  # a cache type that the checkpoint asks for
     stored: WeightBytes | None = None  # real sizes in that format, where the reader knows better
     fixed_expert_format: str | None = None  # experts released in this format and never widened

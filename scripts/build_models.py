@@ -1,0 +1,121 @@
+"""Build src/tokroof/data/models.json from a folder of Hugging Face configs.
+
+    python scripts/build_models.py ../shared/models/configs
+
+Configs are named ORG--NAME.json. Beside the folder may lie aliases.csv (`model`, `file`: ids with
+the shape of another's config) and extra/ORG--NAME.hf_quant_config.json.
+"""
+
+import csv
+import dataclasses
+import json
+import re
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+from tokroof.files import DATA, parse_json, read_text, write_text
+from tokroof.models.config import read_config
+
+# Copies that aren't worth a name, or whose id no longer resolves.
+LEFT_OUT = ("decapoda-research/", "ShipItMind/", "unsloth/", "humain-ai/")
+# More ids with another's shape. These and the next table are recalled from the publishers' model
+# cards, and not checked against their configs.
+STAND_INS = {
+    "deepseek-ai/DeepSeek-R1-Distill-Llama-8B": "meta-llama--Llama-3.1-8B.json",
+    "deepseek-ai/DeepSeek-R1-Distill-Llama-70B": "meta-llama--Llama-3.1-70B.json",
+    "deepseek-ai/DeepSeek-R1-Distill-Qwen-7B": "Qwen--Qwen2-7B.json",
+    "deepseek-ai/DeepSeek-R1-Distill-Qwen-14B": "Qwen--Qwen2.5-14B.json",
+    "deepseek-ai/DeepSeek-R1-Distill-Qwen-32B": "Qwen--Qwen2.5-32B.json",
+    "deepseek-ai/DeepSeek-V2-Lite-Chat": "deepseek-ai--DeepSeek-V2-Lite.json",
+    "google/gemma-2-9b-it": "google--gemma-2-9b.json",
+    "meta-llama/Llama-2-7b-chat-hf": "meta-llama--Llama-2-7b-hf.json",
+    "meta-llama/Llama-2-70b-chat-hf": "meta-llama--Llama-2-70b-hf.json",
+    "meta-llama/Meta-Llama-3.1-8B-Instruct": "meta-llama--Llama-3.1-8B-Instruct.json",
+    "meta-llama/Meta-Llama-3.1-70B-Instruct": "meta-llama--Llama-3.1-70B-Instruct.json",
+    "mistralai/Mixtral-8x22B-Instruct-v0.1": "mistralai--Mixtral-8x22B-v0.1.json",
+}
+# Fields in which a model differs from its stand-in, or from a copy that was edited.
+CONTEXT = "max_position_embeddings"
+CORRECTIONS = {
+    "Qwen/Qwen2-72B": {CONTEXT: 131072},
+    "Qwen/Qwen2.5-14B-Instruct": {CONTEXT: 32768},
+    "Qwen/Qwen2.5-32B-Instruct": {CONTEXT: 32768},
+    "Qwen/Qwen2.5-72B-Instruct": {CONTEXT: 32768},
+    "Qwen/Qwen2.5-Coder-14B-Instruct": {CONTEXT: 32768},
+    "Qwen/Qwen2.5-Coder-32B-Instruct": {CONTEXT: 32768},
+    "Qwen/Qwen3-235B-A22B-Instruct-2507": {CONTEXT: 262144},
+    "Qwen/Qwen3-235B-A22B-Thinking-2507": {CONTEXT: 262144},
+    "huggyllama/llama-13b": {CONTEXT: 2048},
+    "huggyllama/llama-30b": {CONTEXT: 2048},
+    "mistralai/Mistral-7B-Instruct-v0.2": {CONTEXT: 32768},
+    "mistralai/Mistral-7B-Instruct-v0.3": {CONTEXT: 32768, "vocab_size": 32768},
+    "nvidia/NVIDIA-Nemotron-3-Super-120B-A12B-FP8": {"quantization_config": {"quant_algo": "FP8"}},
+}
+NOISE = re.compile(r"^(meta|nvidia|c4ai)-|-(instruct|it|chat|hf|bf16|17b-\d+e|v0\.?\d)(?=-|$)")
+TUNED = re.compile(r"-(instruct|it|chat)(-|$)", re.I)
+RELEASE = re.compile(r"-2[4-9][01]\d$")
+
+
+def compact(value):
+    """A shape as JSON data, without the fields that have their defaults."""
+    if dataclasses.is_dataclass(value):
+        pairs = ((f, getattr(value, f.name)) for f in dataclasses.fields(value))
+        return {f.name: compact(x) for f, x in pairs if x is not None and x != f.default}
+    if isinstance(value, tuple):
+        return [compact(item) for item in value]
+    return round(value) if isinstance(value, float) and value > 1e6 else value
+
+
+def read_models(folder):
+    """Each hub id's model."""
+    files = {path.stem.replace("--", "/", 1): path.name for path in folder.glob("*.json")}
+    stand_ins = dict(STAND_INS)
+    if (aliases := folder.parent / "aliases.csv").exists():
+        stand_ins |= {r["model"]: r["file"] for r in csv.DictReader(read_text(aliases).split("\n"))}
+    for hub_id, file in (stand_ins | files).items():
+        if hub_id.startswith(LEFT_OUT) or not (folder / file).exists():
+            continue
+        config = parse_json(read_text(folder / file), file) | CORRECTIONS.get(hub_id, {})
+        extra = folder.parent / "extra" / file.replace(".json", ".hf_quant_config.json")
+        beside = parse_json(read_text(extra), extra.name) if extra.exists() else None
+        yield hub_id, read_config(config, hub_id, hub_id, beside)
+
+
+def short_names(hub_ids):
+    """A release date stays in a name only where it tells two models apart."""
+    names = {i: NOISE.sub("", i.partition("/")[2].lower()) for i in hub_ids}
+    undated = {i: RELEASE.sub("", name) for i, name in names.items()}
+    return {i: names[i] if undated[i] in names.values() else undated[i] for i in hub_ids}
+
+
+def build(folder):
+    """The catalog's text. A name's first id is the latest tuned model's."""
+    models = dict(read_models(folder))
+    by_name = defaultdict(list)
+    for hub_id, name in short_names(sorted(models)).items():
+        by_name[name].append(hub_id)
+    rows = []
+    for name, ids in sorted(by_name.items()):
+        first = max(ids, key=lambda i: (bool(TUNED.search(i)), -len(i), i))
+        shapes = {i: dataclasses.replace(models[i], name=name, reference=name) for i in ids}
+        row = compact(dataclasses.replace(shapes[first], hub_id=first))
+        del row["reference"]
+        also = {
+            other: {
+                field.name: compact(getattr(shape, field.name))
+                for field in dataclasses.fields(shape)
+                if getattr(shape, field.name) != getattr(shapes[first], field.name)
+            }
+            for other, shape in shapes.items()
+            if other != first
+        }
+        rows.append(json.dumps(row | ({"also": also} if also else {}), separators=(",", ":")))
+    source = "Computed by scripts/build_models.py from each hub_id's config.json"
+    return f'{{"version":1,"source":"{source}","models":[\n' + ",\n".join(rows) + "\n]}\n"
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    write_text(DATA / "models.json", build(Path(sys.argv[1])))

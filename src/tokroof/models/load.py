@@ -1,0 +1,106 @@
+"""From whatever names a model to its shape. Readers are imported when needed, for a fast start."""
+
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from tokroof.errors import InputError
+from tokroof.files import MAX_TEXT_BYTES, StrPath, parse_json, read_text
+from tokroof.models.catalog import builtin_models, builtin_or_none, find_builtin
+from tokroof.models.shape import Model
+from tokroof.units import show_bytes
+
+__all__ = ["builtin_models", "find_builtin", "load_model", "model_from_config"]
+
+_HUB_PREFIX = re.compile(r"hf://|(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/", re.I)
+_HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}(?=$|[/:])", re.ASCII)
+
+
+def load_model(model: StrPath | Model) -> Model:
+    """A model from a built-in name, a hub id, a config.json or its folder, or a GGUF file."""
+    if isinstance(model, Model):
+        return model
+    if isinstance(model, os.PathLike):
+        return _from_path(Path(model).absolute())
+    if not isinstance(model, str):
+        raise InputError(f"The model is {model!r:.40}; give a name or a path.", field="model")
+    if builtin := builtin_or_none(model):
+        return builtin
+    text = model.strip()
+    if prefix := _HUB_PREFIX.match(text):
+        return _from_hub(text[prefix.end() :].partition("?")[0].rstrip("/"))
+    if os.path.exists(os.path.expanduser(model)):  # noqa: PTH110, PTH111 (Path's can raise)
+        return _from_path(model)
+    is_file = text.lower().endswith((".json", ".gguf"))
+    if (repo := _HUB_ID.match(text)) and not (is_file and repo[0] == text):
+        # A mistyped path under a folder that exists shouldn't be sent to the hub.
+        if not is_file or not Path(text.partition("/")[0]).is_dir():
+            return _from_hub(text.rstrip("/"))
+    if is_file or "/" in text or "\\" in text:
+        raise InputError(f"No file or folder {text!r:.200}; check the path.", field="model")
+    return find_builtin(text)
+
+
+def model_from_config(text: str, name: str) -> Model:
+    """A model from the text of a config.json."""
+    from tokroof.models.config import read_config
+
+    if len(text) > MAX_TEXT_BYTES:
+        raise InputError(f"{name} is over {show_bytes(MAX_TEXT_BYTES)}; is it a config.json?")
+    return read_config(parse_json(text.lstrip("\ufeff"), name), name, name)
+
+
+def _from_path(given: StrPath) -> Model:
+    from tokroof.models.gguf_file import is_gguf, local_gguf, only_gguf
+
+    path = Path(os.path.expanduser(given))  # noqa: PTH111
+    if os.path.isdir(path):  # noqa: PTH112
+        if (path / "config.json").exists():
+            path /= "config.json"
+        else:
+            path /= only_gguf([file.name for file in path.glob("*.gguf")], str(given))
+    if is_gguf(path):
+        return local_gguf(path)
+    own_folder = path.name.lower() == "config.json"
+    beside = path.with_name(
+        "hf_quant_config.json" if own_folder else f"{path.stem}.hf_quant_config.json"
+    )
+    name = path.absolute().parent.name if own_folder else path.stem
+    model = _from_files(path, beside if os.path.exists(beside) else None, name, str(path))  # noqa: PTH110
+    return replace(model, reference=str(given))
+
+
+def _from_files(config: Path, quant_config: Path | None, name: str, source: str) -> Model:
+    from tokroof.models.config import read_config
+
+    parsed = parse_json(read_text(config), source)
+    quantization = parse_json(read_text(quant_config), str(quant_config)) if quant_config else None
+    return read_config(parsed, name, source, quantization)
+
+
+def _from_hub(text: str) -> Model:
+    """`org/repo`, then `:TYPE`, `/FILE` or a web address's `/blob/REVISION/FILE`."""
+    if builtin := builtin_or_none(text):
+        return builtin
+    if not (match := _HUB_ID.match(text)):
+        raise InputError(f"{text!r:.80} is not a hub id; write it as org/name.", field="model")
+    from tokroof.models.gguf_file import hub_gguf, only_gguf
+    from tokroof.models.hub import Repository
+
+    rest, revision = text[match.end() :], None
+    words = rest.split("/")[1:]
+    if len(words) > 1 and words[0] in ("blob", "resolve", "raw", "tree"):
+        revision, words = words[1], words[2:]
+    repository, file = Repository(match[0], revision), "/".join(words)
+    if file.lower().endswith(".gguf"):
+        return hub_gguf(repository, file)
+    if file not in ("", "config.json"):
+        raise InputError(f"{text!r:.200} is no config.json or GGUF file; give org/name alone.")
+    if not rest.startswith(":") and (config := repository.download("config.json")):
+        beside = repository.download("hf_quant_config.json", optional=True)
+        model = _from_files(config, beside, repository.id.partition("/")[2], repository.id)
+        if not repository.id.lower().endswith("gguf"):  # such a repository's config is its source's
+            return replace(model, reference=text, hub_id=repository.id)
+    tag = rest[1:] if rest.startswith(":") else ""
+    return hub_gguf(repository, only_gguf(repository.files(), repository.id, tag))
