@@ -17,8 +17,13 @@ from pathlib import Path
 from tokroof.files import DATA, parse_json, read_text, write_text
 from tokroof.models.config import read_config
 
+
+def fp8_except(*modules):
+    return {"quantization_config": {"quant_method": "fp8", "ignore": list(modules)}}
+
+
 # Copies that aren't worth a name, or whose id no longer resolves.
-LEFT_OUT = ("decapoda-research/", "ShipItMind/", "unsloth/", "humain-ai/")
+LEFT_OUT = ("decapoda-research/", "ShipItMind/", "unsloth/", "humain-ai/", "mlx-community/")
 # More ids with another's shape. These and the next table are recalled from the publishers' model
 # cards, and not checked against their configs.
 STAND_INS = {
@@ -48,9 +53,13 @@ CORRECTIONS = {
     "Qwen/Qwen3-235B-A22B-Thinking-2507": {CONTEXT: 262144},
     "huggyllama/llama-13b": {CONTEXT: 2048},
     "huggyllama/llama-30b": {CONTEXT: 2048},
+    "meta-llama/Llama-3.1-405B-Instruct-FP8": fp8_except("self_attn", "layers.0", "layers.125"),
+    "meta-llama/Llama-4-Maverick-17B-128E-Instruct-FP8": fp8_except(
+        "self_attn", "shared_expert", "feed_forward.down_proj"
+    ),
     "mistralai/Mistral-7B-Instruct-v0.2": {CONTEXT: 32768},
     "mistralai/Mistral-7B-Instruct-v0.3": {CONTEXT: 32768, "vocab_size": 32768},
-    "nvidia/NVIDIA-Nemotron-3-Super-120B-A12B-FP8": {"quantization_config": {"quant_algo": "FP8"}},
+    "nvidia/NVIDIA-Nemotron-3-Super-120B-A12B-FP8": fp8_except(),
 }
 NOISE = re.compile(r"^(meta|nvidia|c4ai)-|-(instruct|it|chat|hf|bf16|17b-\d+e|v0\.?\d)(?=-|$)")
 TUNED = re.compile(r"-(instruct|it|chat)(-|$)", re.I)
@@ -86,7 +95,8 @@ def short_names(hub_ids):
     """A release date stays in a name only where it tells two models apart."""
     names = {i: NOISE.sub("", i.partition("/")[2].lower()) for i in hub_ids}
     undated = {i: RELEASE.sub("", name) for i, name in names.items()}
-    return {i: names[i] if undated[i] in names.values() else undated[i] for i in hub_ids}
+    older = {*names.values(), *(f"{name}-thinking" for name in names.values())}
+    return {i: names[i] if undated[i] in older else undated[i] for i in hub_ids}
 
 
 def build(folder):

@@ -1,6 +1,7 @@
 """The built-in models. Nothing here touches the network or a user's files."""
 
 import dataclasses
+import difflib
 import functools
 import json
 from typing import Any
@@ -61,8 +62,14 @@ def builtin_or_none(name: str) -> Model | None:
 
 
 def suggestions(name: str) -> str:
-    """A sentence with the built-in names that are nearest to a name or a hub id."""
+    """A sentence with the built-in names that are nearest to this one."""
     return did_you_mean(name.strip().rpartition("/")[2], _short_names())
+
+
+def id_suggestion(hub_id: str) -> str:
+    """A sentence with a built-in hub id, if this one could be a slip for it."""
+    near = difflib.get_close_matches(hub_id.lower(), list(_rows()), n=1, cutoff=0.85)
+    return f" Did you mean {_rows()[near[0]]['reference']}?" if near else ""
 
 
 def find_builtin(name: str) -> Model:

@@ -15,7 +15,10 @@ _DTYPES = {"float16": "fp16", "float32": "fp32"}
 _GENERATING = ("CausalLM", "ConditionalGeneration", "LMHeadModel", "ChatModel")
 _ENCODERS = ("bert", "electra", "mpnet", "t5", "bart", "whisper", "clip", "vit", "siglip")
 # Defaults that decide a model's size. A saved config states them, unless it is a nested one.
-_SIZING = ("num_attention_heads", "intermediate_size", "vocab_size", "num_experts")
+_SIZING = (
+    "num_attention_heads", "num_key_value_heads", "intermediate_size", "vocab_size", "num_experts",
+    "num_experts_per_tok", "moe_intermediate_size",
+)  # fmt: skip
 
 
 def read_config(config: Any, name: str, source: str, quant_config: Any = None) -> Model:
@@ -63,7 +66,7 @@ def read_config(config: Any, name: str, source: str, quant_config: Any = None) -
     model = with_quantization(model, layers, outer, f, quant_config)
     if model_type not in model_types():
         f.warnings.insert(0, _assumed(model_type, model))
-    elif text is config and (absent := [k for k in _SIZING if k in f.defaults.keys() - f.stated]):
+    elif text is config and (absent := [k for k in _SIZING if k in f.defaulted]):
         taken = ", ".join(f"{key} {f.defaults[key]}" for key in absent)
         f.warnings.append(f"The config lacks fields, so {model_type}'s defaults stand: {taken}.")
     return replace(model, warnings=tuple(dict.fromkeys(f.warnings + outer.warnings)))

@@ -92,6 +92,7 @@ class Fields:
         self.defaults = model_types().get(model_type, {})
         self.traits: set[Trait] = self.defaults.get("traits", set())
         self.warnings: list[str] = []
+        self.defaulted: set[str] = set()  # sizes that were read, and that the config doesn't state
 
     def get(self, name: str) -> Any:
         """A field, unchecked."""
@@ -115,6 +116,8 @@ class Fields:
     def size(self, name: str, fallback: int = 0, limit: int = MAX_DIMENSION) -> int:
         """A positive whole number. With no fallback, the field is required."""
         if self.get(name) not in (None, "auto"):
+            if name not in self.stated:
+                self.defaulted.add(name)
             if value := self.optional(name, limit):
                 return value
             raise self.wrong(name, "at least 1")

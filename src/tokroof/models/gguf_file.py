@@ -45,11 +45,9 @@ def only_gguf(files: Iterable[str], place: str, tag: str = "") -> str:
     found = [file for stem, file in models.items() if ending.search(stem)]
     if len(found) == 1:
         return found[0]
-    choices = sorted(found or models.values())
-    raise InputError(
-        f"{place} has {len(found) or 'no'} GGUF models{f' of type {tag}' if tag else ''}; name one, "
-        f"as in {place}/{choices[0]}" + "".join(f", or {file}" for file in choices[1:4]) + "."
-    )
+    count = f"{len(found) or 'no'} GGUF models" + (f" of type {tag!r:.40}" if tag else "")
+    choices = ", or ".join(sorted(found or models.values())[:4])
+    raise InputError(f"{place} has {count}; name one, as in {place.rstrip('/')}/{choices}.")
 
 
 def local_gguf(path: Path) -> Model:

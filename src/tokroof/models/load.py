@@ -1,5 +1,8 @@
 """From whatever names a model to its shape. Readers are imported when needed, for a fast start."""
 
+# os.path's tests answer no to a name that is too long or holds a null byte, where Path's raise.
+# ruff: noqa: PTH110, PTH111, PTH112
+
 import os
 import re
 from dataclasses import replace
@@ -30,13 +33,13 @@ def load_model(model: StrPath | Model) -> Model:
     text = model.strip()
     if prefix := _HUB_PREFIX.match(text):
         return _from_hub(text[prefix.end() :].partition("?")[0].rstrip("/"))
-    if os.path.exists(os.path.expanduser(model)):  # noqa: PTH110, PTH111 (Path's can raise)
+    if os.path.exists(os.path.expanduser(model)):
         return _from_path(model)
     is_file = text.lower().endswith((".json", ".gguf"))
-    if (repo := _HUB_ID.match(text)) and not (is_file and repo[0] == text):
-        # A mistyped path under a folder that exists shouldn't be sent to the hub.
-        if not is_file or not Path(text.partition("/")[0]).is_dir():
-            return _from_hub(text.rstrip("/"))
+    # A mistyped file, in a folder that exists or too shallow for a repository, isn't the hub's.
+    local = is_file and (text.count("/") < 2 or os.path.isdir(text.partition("/")[0]))
+    if _HUB_ID.match(text) and not local:
+        return _from_hub(text.rstrip("/"))
     if is_file or "/" in text or "\\" in text:
         raise InputError(f"No file or folder {text!r:.200}; check the path.", field="model")
     return find_builtin(text)
@@ -54,9 +57,9 @@ def model_from_config(text: str, name: str) -> Model:
 def _from_path(given: StrPath) -> Model:
     from tokroof.models.gguf_file import is_gguf, local_gguf, only_gguf
 
-    path = Path(os.path.expanduser(given))  # noqa: PTH111
-    if os.path.isdir(path):  # noqa: PTH112
-        if (path / "config.json").exists():
+    path = Path(os.path.expanduser(given))
+    if os.path.isdir(path):
+        if os.path.exists(path / "config.json"):
             path /= "config.json"
         else:
             path /= only_gguf([file.name for file in path.glob("*.gguf")], str(given))
@@ -67,7 +70,7 @@ def _from_path(given: StrPath) -> Model:
         "hf_quant_config.json" if own_folder else f"{path.stem}.hf_quant_config.json"
     )
     name = path.absolute().parent.name if own_folder else path.stem
-    model = _from_files(path, beside if os.path.exists(beside) else None, name, str(path))  # noqa: PTH110
+    model = _from_files(path, beside if os.path.exists(beside) else None, name, str(path))
     return replace(model, reference=str(given))
 
 

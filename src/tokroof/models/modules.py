@@ -62,7 +62,8 @@ def _from_layers(name: str) -> str | None:
 
 def _globs(regex: str) -> list[str]:
     """Globs that match as a regex of names, choices and wildcards does; none for any other."""
-    pending, globs = [f"({regex})"], []
+    pending = [f"({regex})"]
+    globs: list[str] = []
     for _ in range(_MAX_GLOBS if len(regex) <= _MAX_NAME else 0):
         if not pending:
             return globs

@@ -61,7 +61,7 @@ def with_quantization(
 
     size = {"dense": model.other_parameters * 2.0, "experts": 0.0}
     covered: Counter[str] = Counter()
-    for use, module, parameters in _modules(model, layers):
+    for use, module, parameters in _modules(model, layers, mlx):
         found = scheme(module, default) if module else plain
         covered[found.format] += 0 if found is plain else parameters
         size[use] += parameters * (_MXFP4 if use == "experts" and fp4_experts else found).bits / 8
@@ -156,7 +156,9 @@ def _cache_type(q: Fields) -> str | None:
     return algorithm if algorithm in ("fp8", "nvfp4", "int8") else None
 
 
-def _modules(model: Model, layers: list[Layer]) -> Iterator[tuple[str, tuple[str, ...], int]]:
+def _modules(
+    model: Model, layers: list[Layer], mlx: bool
+) -> Iterator[tuple[str, tuple[str, ...], int]]:
     """Each part's use, the names that it may have, and its parameters. One matrix names a part."""
     for index, (mixer, block) in enumerate(layers):
 
@@ -179,7 +181,8 @@ def _modules(model: Model, layers: list[Layer]) -> Iterator[tuple[str, tuple[str
         elif block:
             router = model.hidden * block.experts
             shared = names(_BLOCKS, "shared_expert.down_proj", "shared_experts.down_proj")
-            routed = names(_BLOCKS, "experts.0.down_proj", "experts.0.w2", "switch_mlp.down_proj")
+            stacked = "switch_mlp.down_proj" if mlx else "experts.down_proj"
+            routed = names(_BLOCKS, "experts.0.down_proj", "experts.0.w2", stacked)
             yield "dense", (), router
             yield "dense", shared + names(("mlp",), "down_proj"), block.shared_parameters - router
             yield "experts", routed, block.experts * block.expert_parameters

@@ -1,0 +1,20 @@
+"""tokroof models"""
+
+from typing import Annotated
+
+import typer
+
+from tokroof.cli.output import TableOutput
+from tokroof.describe import list_models
+from tokroof.report.models import models_document
+
+
+def command(
+    output: TableOutput,
+    containing: Annotated[
+        str, typer.Argument(metavar="[FILTER]", help="Only names that contain this.")
+    ] = "",
+) -> None:
+    """List the built-in models, which work offline."""
+    found = list_models(containing)
+    output.show(found, models_document(found))
