@@ -3,6 +3,8 @@
 import codecs
 import json
 import os
+import re
+import shutil
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,11 @@ StrPath = str | os.PathLike[str]
 DATA = Path(__file__).parent / "data"
 MAX_TEXT_BYTES = 16 * MIB
 MAX_NESTING = 64
+_BAD_PATH = (OSError, ValueError, RuntimeError)  # the last two: a NUL, and ~ of no user
+
+
+def _reason(error: Exception) -> str:
+    return str(getattr(error, "strerror", None) or error).rstrip(".")
 
 
 def decode(data: bytes, name: str) -> str:
@@ -34,7 +41,9 @@ def decode(data: bytes, name: str) -> str:
         except UnicodeDecodeError:
             continue
         if "\0" not in text:
-            return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+            # A file converted twice has two marks, or two returns a line.
+            text = text.lstrip("\ufeff").replace("\r\r\n", "\n").removesuffix("\x1a")
+            return text.replace("\r\n", "\n").replace("\r", "\n")
     raise InputError(f"{name} is not a text file; save it as UTF-8 text.")
 
 
@@ -47,9 +56,8 @@ def read_text(path: StrPath, limit_bytes: int = MAX_TEXT_BYTES) -> str:
             while not oversize and (chunk := file.read(MIB)):  # a pipe states no size
                 data += chunk
                 oversize = len(data) > limit_bytes
-    except (OSError, ValueError, RuntimeError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise InputError(f"Can't read {path}: {reason}. Check the path.") from error
+    except _BAD_PATH as error:
+        raise InputError(f"Can't read {path}: {_reason(error)}. Check the path.") from error
     if oversize:
         raise InputError(f"{path} is over the limit of {show_bytes(limit_bytes)}; is it the file?")
     return decode(bytes(data), str(path))
@@ -67,14 +75,20 @@ def _check_nesting(value: object, name: str) -> None:
         ]
         if not level:
             return
-    raise InputError(f"{name} is nested over {MAX_NESTING} levels deep; is it the right file?")
+    raise _too_deep(name)
+
+
+def _too_deep(name: str) -> InputError:
+    return InputError(f"{name} is nested over {MAX_NESTING} levels deep; is it the right file?")
 
 
 def parse_json(text: str, name: str) -> Any:
     """JSON, where a bare `Infinity` or `NaN` is allowed, since Python tools write them."""
     try:
         value = json.loads(text)
-    except (ValueError, RecursionError) as error:
+    except RecursionError as error:
+        raise _too_deep(name) from error
+    except ValueError as error:
         raise InputError(f"{name} is not valid JSON ({error}); is it cut or edited?") from error
     _check_nesting(value, name)
     return value
@@ -82,9 +96,14 @@ def parse_json(text: str, name: str) -> Any:
 
 def parse_toml(text: str, name: str) -> dict[str, Any]:
     """A TOML document."""
+    # tomllib's memory grows with the square of a dotted key's length.
+    if any(run[0].count(".") > 8 * MAX_NESTING for run in re.finditer(r"[^,=\n]+", text)):
+        raise _too_deep(name)
     try:
         value = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
+    except RecursionError as error:
+        raise _too_deep(name) from error
+    except ValueError as error:
         raise InputError(
             f"{name} is not valid TOML ({error}); quote text and write decimals with a point."
         ) from error
@@ -100,22 +119,31 @@ def write_text(path: StrPath, text: str) -> None:
             target.write_text(text, encoding="utf-8", errors="replace")
             return
         target = target.resolve()
-        temporary = target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}.tmp")
+        temporary = target.with_name(f".{target.name[:50]}.{os.urandom(4).hex()}.tmp")
         try:
             with temporary.open("x", encoding="utf-8", errors="replace", newline="") as file:
                 file.write(text)
                 file.flush()
                 os.fsync(file.fileno())
+            if target.exists():  # a private file stays private
+                shutil.copymode(target, temporary)
             temporary.replace(target)
         finally:
             temporary.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"Can't write {path}: {error.strerror}. Choose another path.") from error
+    except BrokenPipeError:
+        raise
+    except _BAD_PATH as error:
+        raise InputError(f"Can't write {path}: {_reason(error)}. Choose another path.") from error
 
 
 def check_writable(path: StrPath) -> None:
     """Refuse an output path before the long work whose result would be lost."""
-    target = Path(path).expanduser()
-    place = target if target.exists() else target.parent
-    if target.is_dir() or not target.parent.is_dir() or not os.access(place, os.W_OK):
+    try:
+        target = Path(path).expanduser()
+        # A file is replaced through its folder; a device or a pipe is written in place.
+        place = target if target.exists() and not target.is_file() else target.resolve().parent
+        writable = not target.is_dir() and target.parent.is_dir() and os.access(place, os.W_OK)
+    except _BAD_PATH:
+        writable = False
+    if not writable:
         raise InputError(f"Can't write {path}; name a file in a folder that you can write to.")

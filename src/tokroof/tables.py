@@ -1,11 +1,14 @@
 """Delimited tables as spreadsheets and people save them."""
 
 import csv
+import datetime
 import math
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 
 from tokroof.errors import InputError
 
@@ -13,7 +16,18 @@ MAX_TITLE_LINES = 30
 _SAMPLED_ROWS = 2000
 _NOT_STATED = {"", "-", "n/a", "#n/a", "na", "null", "none"}
 _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ",."}
-_DECIMAL = {mark: re.compile(rf"[-+]?[\d.,]*\d\{mark}\d+(e[-+]?\d+)?", re.I) for mark in ",."}
+# A number that shows its decimal mark: 0,5 or 1.234,5, but neither 1,234 nor the date 24.5.2026.
+_DECIMAL = {
+    mark: re.compile(
+        rf"(?![-+]?[1-9]\d{{0,2}}\{mark}\d{{3}}$)"
+        rf"[-+]?(\d{{0,30}}|\d{{1,3}}(\{group}\d{{2,3}}){{1,9}})\{mark}\d+(e[-+]?\d+)?",
+        re.I,
+    )
+    for mark, group in (",.", ".,")
+}
+_DRESSING = re.compile(r"^(?:us)?\$\s?|\s?(?:\$|usd)$|(?<=\d)[\s'\u2019](?=\d{3}(?!\d))", re.I)
+_NUMERIC_DATE = re.compile(r"(\d{1,4})([-/.]) ?(\d\d?)\2 ?(\d{1,4})(?:[T ,].*)?")
+_WRITTEN_DATES = ("%Y%m%d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y")
 
 
 def column_key(title: str) -> str:
@@ -21,7 +35,14 @@ def column_key(title: str) -> str:
     return re.sub(r"[\W_]+", "", title.lower())
 
 
-@dataclass(frozen=True, slots=True)
+def _float(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+@dataclass(slots=True)  # not frozen, which would treble the cost of a row
 class Row:
     """One line of a table. Columns are found by `column_key`, so any spelling serves."""
 
@@ -44,34 +65,58 @@ class Row:
         cell = self.text(column)
         if not cell:
             return None
-        plain = cell if cell.isdecimal() else self._plain(cell, column, whole)
-        try:
-            value = float(plain)
-        except ValueError:
-            value = math.nan
+        # Only a point before exactly three digits can be a thousands separator.
+        value = math.nan if cell[-4:-3] == "." else _float(cell)
+        if math.isnan(value):
+            value = _float(self._plain(cell, column, whole))
         if not math.isfinite(value):
             raise self.error(f"{column} is {cell[:40]!r}; write a number there.")
         return value
 
     def _plain(self, cell: str, column: str, whole: bool) -> str:
-        cell = re.sub(r"[\s'\u2019$]", "", cell).replace("\u2212", "-")
+        """The number without its currency sign and separators, and with a decimal point."""
+        cell = _DRESSING.sub("", cell).replace("\u2212", "-")
         if "," in cell and "." in cell:
-            group = "," if cell.rfind(",") < cell.rfind(".") else "."
-            return cell.replace(group, "").replace(",", ".")
-        mark = self.table.decimal_mark
+            mark, group = ".," if cell.rfind(",") < cell.rfind(".") else ",."
+            well_formed = _DECIMAL[mark].fullmatch(cell)
+            return cell.replace(group, "").replace(",", ".") if well_formed else ""
+        decimal_mark = self.table.mark_of(column)
         if _GROUPED[","].fullmatch(cell):
-            if mark == "." or cell.count(",") > 1 or (whole and mark is None):
+            if decimal_mark == "." or cell.count(",") > 1 or (whole and decimal_mark is None):
                 return cell.replace(",", "")
-            if mark is None:
+            if decimal_mark is None:
                 raise self.error(
                     f"{column} is {cell}, which could have a decimal comma or a thousands "
                     "separator; write decimals with a point and no separators."
                 )
         if _GROUPED["."].fullmatch(cell):
-            counted = whole and mark is None and self.table.delimiter != ","
-            if mark == "," or cell.count(".") > 1 or counted:
+            counted = whole and decimal_mark is None and self.table.delimiter != ","
+            if decimal_mark == "," or cell.count(".") > 1 or counted:
                 return cell.replace(".", "")
         return cell.replace(",", ".")
+
+    def date(self, column: str) -> datetime.date | None:
+        """The cell as a day. 01/02/2026 is read only if the column shows which is the month."""
+        cell = self.text(column)
+        if not cell:
+            return None
+        if parts := _NUMERIC_DATE.fullmatch(cell):
+            first, second, last = int(parts[1]), int(parts[3]), int(parts[4])
+            year, month, day = first, second, last
+            if len(parts[1]) < 4:
+                day_first = parts[2] == "." or first == second or self.table.day_first(column)
+                if day_first is None:
+                    raise self.error(
+                        f"{column} is {cell[:40]}, day or month first? Write YYYY-MM-DD."
+                    )
+                year = last if last > 99 else 2000 + last
+                day, month = (first, second) if day_first else (second, first)
+            with suppress(ValueError):
+                return datetime.date(year, month, day)
+        for layout in _WRITTEN_DATES:
+            with suppress(ValueError):
+                return datetime.datetime.strptime(re.sub("[-,. ]+", " ", cell), layout).date()
+        raise self.error(f"{column} is {cell[:40]!r}; write a date as YYYY-MM-DD.")
 
 
 class Table:
@@ -84,10 +129,15 @@ class Table:
         self.name, self._text = name, text
         self._header_line, self.delimiter, self.header = self._find_header(needs)
         keys = [column_key(title) for title in self.header]
-        if twice := [key for key in keys if key and keys.count(key) > 1]:
+        if twice := [key for key, n in Counter(keys).items() if key and n > 1]:
             raise InputError(f"{name} has two columns named {twice[0]}; remove or rename one.")
         self._indexes: dict[str, int | None] = {key: i for i, key in enumerate(keys)}
-        self.decimal_mark = self._find_decimal_mark()
+        self._marks = self._find_decimal_marks()
+        self._day_first: dict[str, bool | None] = {}
+        # Versions have points in any locale, and lists commas, so the columns vote.
+        votes = Counter(self._marks.values())
+        tied = "." if self.delimiter == "," else ","
+        self.decimal_mark = max(votes, key=lambda m: (votes[m], m == tied), default=None)
 
     def index(self, column: str) -> int | None:
         """Where a column is, if the table has it."""
@@ -99,24 +149,42 @@ class Table:
         """The first of these names that is a column."""
         return next((name for name in names if self.index(name) is not None), None)
 
+    def mark_of(self, column: str) -> str | None:
+        """The decimal mark that a column's own cells show, else the table's."""
+        return self._marks.get(self.index(column), self.decimal_mark)
+
+    def day_first(self, column: str) -> bool | None:
+        """Whether a column's dates start with the day, where one over 12 tells."""
+        if column not in self._day_first:
+            dates = filter(None, (_NUMERIC_DATE.fullmatch(row.text(column)) for row in self))
+            pairs = [(int(date[1]), int(date[3])) for date in dates if len(date[1]) < 4]
+            orders = {first > 12 for first, second in pairs if max(first, second) > 12}
+            self._day_first[column] = orders.pop() if len(orders) == 1 else None
+        return self._day_first[column]
+
     def __iter__(self) -> Iterator[Row]:
-        lines = islice(self._lines(), self._header_line, None)
+        # An open quote swallows the rest of the file; the last line, ours, then shows in a cell.
+        lines = chain(islice(self._lines(), self._header_line, None), ["\n", "#\0"])
         reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=False)
-        width = len(self.header)
+        header, width, line = self.header, len(self.header), self._header_line
         try:
             for cells in reader:
-                row = Row(self, self._header_line + reader.line_num, cells)
-                if not "".join(cells).strip() or cells == self.header or cells[0][:1] == "#":
+                row = Row(self, line + 1, cells)
+                line = self._header_line + reader.line_num
+                joined = "".join(cells)
+                if joined.endswith("\n#\0"):
+                    raise row.error("a quote is opened and never closed; close it.")
+                comment = joined[:1] == "#" and cells[0][:1] == "#" and cells[0].upper() != "#N/A"
+                if comment or cells == header or not joined.strip().strip("-:= "):
                     continue
-                if "".join(cells[width:]).strip():
+                if len(cells) > width and "".join(cells[width:]).strip():
                     raise row.error(
                         f"it has {len(cells)} cells under {width} columns; quote any cell "
                         f"that holds {self.delimiter!r}."
                     )
                 yield row
         except csv.Error as error:
-            line = self._header_line + reader.line_num
-            raise InputError(f"{self.name}, line {line}: {error}; check its quotes.") from error
+            raise InputError(f"{self.name}, line {line + 1}: {error}; check its quotes.") from error
 
     def _lines(self) -> Iterator[str]:
         return (match[0] for match in re.finditer(r"[^\n]*\n|[^\n]+", self._text))
@@ -125,9 +193,8 @@ class Table:
         missing = list(needs)
         for number, line in enumerate(islice(self._lines(), MAX_TITLE_LINES), start=1):
             for delimiter in ",;\t|":
-                cells = next(
-                    csv.reader([line[:20_000]], delimiter=delimiter, skipinitialspace=True)
-                )
+                start = line[:20_000].replace("\r", "")
+                cells = next(csv.reader([start], delimiter=delimiter, skipinitialspace=True))
                 keys = {column_key(cell) for cell in cells}
                 absent = [names for names in needs if keys.isdisjoint(map(column_key, names))]
                 if not absent:
@@ -136,9 +203,12 @@ class Table:
         wanted = "; ".join(" or ".join(list(names)[:3]) for names in missing)
         raise InputError(f"{self.name} lacks a column; its header row must name: {wanted}.")
 
-    def _find_decimal_mark(self) -> str | None:
-        cells = {cell.strip() for row in islice(self, _SAMPLED_ROWS) for cell in row.cells}
-        for mark in ",.":  # a comma first, since versions have points in any locale
-            if any(_DECIMAL[mark].fullmatch(c) and not _GROUPED[mark].fullmatch(c) for c in cells):
-                return mark
-        return None
+    def _find_decimal_marks(self) -> dict[int | None, str]:
+        marks: dict[int | None, str] = {}
+        for row in islice(self, _SAMPLED_ROWS):
+            for index, cell in enumerate(row.cells):
+                for mark in ",.":
+                    unseen = mark in cell and index not in marks
+                    if unseen and _DECIMAL[mark].fullmatch(_DRESSING.sub("", cell.strip())):
+                        marks[index] = mark
+        return marks

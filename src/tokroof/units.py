@@ -2,6 +2,7 @@
 
 import math
 import re
+from numbers import Real
 
 from tokroof.errors import InputError
 
@@ -9,7 +10,9 @@ MIB = 2**20
 GIB = 2**30
 HOURS_PER_MONTH = 730
 
-_QUANTITY = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?)\s*([a-zµ%/]*)")
+_QUANTITY = re.compile(r"([-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d{1,3})?)\s*([a-zµ%/]*)")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(?!\d)")
+_NUMBER = (int, float, Real)  # the last for numpy's; the others spare a slow check
 
 
 def flag(field: str) -> str:
@@ -21,9 +24,10 @@ def check_range(field: str, value: float | None, low: float, high: float) -> Non
     """Refuse a value outside [low, high], NaN included. None means "not given" and passes."""
     if value is None:
         return
-    if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
+    if isinstance(value, bool) or not isinstance(value, _NUMBER) or not low <= value <= high:
+        shown = "far out of range" if isinstance(value, int) and abs(value) > 1e40 else repr(value)
         raise InputError(
-            f"{flag(field)} is {value!r:.40}; give a number from {low:,.10g} to {high:,.10g}.",
+            f"{flag(field)} is {shown:.40}; give a number from {low:,.10g} to {high:,.10g}.",
             field=field,
         )
 
@@ -36,31 +40,44 @@ def check_count(field: str, value: int | None, low: int, high: int) -> None:
 
 
 def _parse(text: str, field: str, scales: dict[str, float], example: str) -> float:
-    match = _QUANTITY.fullmatch(text.strip().lower().replace("_", ""))
+    plain = text.strip().lower().replace("_", "").replace("\u03bc", "µ")
+    if not _THOUSANDS.match(plain):  # 0,5 has a decimal comma; 1,500 could be read either way
+        plain = plain.replace(",", ".")
+    match = _QUANTITY.fullmatch(plain)
     if match and match[2] in scales and math.isfinite(value := float(match[1]) * scales[match[2]]):
         return value
     raise InputError(f"{flag(field)} can't read {text[:40]!r}; write it as {example}.", field=field)
 
 
-def _whole(value: float, text: str, field: str) -> int:
-    if not math.isclose(value, round(value)):
-        raise InputError(f"{flag(field)} is {text}; give a whole number.", field=field)
+def _parse_whole(text: str, field: str, thousand: int, example: str) -> int:
+    plain = text.replace(",", "") if _THOUSANDS.fullmatch(text.strip()) else text
+    value = _parse(plain, field, {"": 1, "k": thousand, "m": thousand**2}, example)
+    # 32.000 is thirty-two to some and thirty-two thousand to others.
+    if not math.isclose(value, round(value)) or re.fullmatch(r"\d+\.000", text.strip()):
+        raise InputError(
+            f"{flag(field)} is {text.strip()[:40]}; give a whole number, as {example}.", field=field
+        )
     return round(value)
 
 
 def parse_tokens(text: str, field: str) -> int:
     """A length. `32k` is 32,768, as in model cards and in vLLM's `32K`."""
-    return _whole(_parse(text, field, {"": 1, "k": 2**10, "m": 2**20}, "512 or 32k"), text, field)
+    return _parse_whole(text, field, 1024, "512 or 32k")
 
 
 def parse_count(text: str, field: str) -> int:
     """A number of things. `10k` is 10,000."""
-    return _whole(_parse(text, field, {"": 1, "k": 1e3, "m": 1e6}, "64 or 10k"), text, field)
+    return _parse_whole(text, field, 1000, "64 or 10k")
 
 
 def parse_counts(text: str, field: str) -> tuple[int, ...]:
     """A list such as `1,8,64`."""
-    return tuple(parse_count(part, field) for part in text.strip(", ").split(","))
+    if re.search(r",0\d", text):  # 1,024 is not 1 and 24
+        raise InputError(
+            f"{flag(field)} is {text[:40]!r}; commas separate its values, so write 1,024 as 1024.",
+            field=field,
+        )
+    return tuple(parse_count(part, field) for part in re.split("[,;]", text.strip(",; ")))
 
 
 def parse_number(text: str, field: str) -> float:
@@ -85,8 +102,9 @@ def show_number(value: float) -> str:
     """Three significant digits, without an exponent."""
     if value == 0 or not math.isfinite(value):
         return f"{value:g}"
+    value = float(f"{value:.3g}") if abs(value) < 1e308 else value  # 99.96 has 100's digits
     digits = 2 - math.floor(math.log10(abs(value)))
-    text = f"{round(value, digits):,.{max(digits, 0)}f}"
+    text = f"{value:,.{max(digits, 0)}f}"
     return text.rstrip("0").rstrip(".") if digits > 2 else text
 
 
@@ -107,9 +125,11 @@ def show_bytes(size: float) -> str:
 
 def show_usd(usd: float) -> str:
     """Dollars, with cents until they stop mattering."""
+    if usd < 0:
+        return f"-{show_usd(-usd)}"
     if 0 < usd < 0.1:
         return f"${usd:.3f}" if usd >= 0.001 else "<$0.001"
-    return f"${usd:,.2f}" if usd < 100 else f"${usd:,.0f}"
+    return f"${usd:,.2f}" if usd < 99.995 else f"${usd:,.0f}"
 
 
 def plural(count: float, noun: str) -> str:
