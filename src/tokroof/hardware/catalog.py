@@ -8,10 +8,8 @@ from tokroof.errors import InputError
 from tokroof.files import StrPath
 from tokroof.hardware.device import Device
 from tokroof.hardware.names import find_spec, specs
-from tokroof.hardware.spec import build_device
+from tokroof.hardware.spec import MEMORY_RANGE_GB, build_device, visible_bytes
 from tokroof.units import check_range
-
-MEMORY_RANGE_GB = (0.25, 100_000)
 
 
 @cache
@@ -34,7 +32,7 @@ def load_device(gpu: StrPath | Device, memory_gb: float | None = None) -> Device
     """A slug, a common spelling, `auto` for this machine, or a TOML file."""
     check_range("memory", memory_gb, *MEMORY_RANGE_GB)
     if isinstance(gpu, Device):
-        return gpu if memory_gb in (None, gpu.memory_gb) else _resized(gpu, memory_gb)
+        return _resized(gpu, memory_gb) if memory_gb and memory_gb != gpu.memory_gb else gpu
     if isinstance(gpu, str):
         word = gpu.strip().lower()
         if word == "auto":
@@ -54,10 +52,11 @@ def load_device(gpu: StrPath | Device, memory_gb: float | None = None) -> Device
     return read_device(gpu, memory_gb)
 
 
-def _resized(device: Device, memory_gb: float | None) -> Device:
+def _resized(device: Device, memory_gb: float) -> Device:
     """A caller's own `Device` keeps its speeds, and its memory follows the usual rules."""
-    bare = {"slug": "", "name": device.name, "vendor": device.vendor, "kind": device.kind}
-    bare |= {"architecture": "", "link": ""}
-    rates = {"tflops": 1, "bandwidth_gb_s": 1, "bf16": True, "matrix_units": True}
-    sized = build_device(specs().get(device.slug, {**bare, **rates}), "", memory_gb)
-    return replace(device, memory_gb=memory_gb, usable_bytes=sized.usable_bytes, notes=sized.notes)
+    if device.slug in specs() and replace(find_device(device.slug), notes=()) == replace(
+        device, notes=()
+    ):
+        return find_device(device.slug, memory_gb)
+    spec = specs().get(device.slug, {"vendor": device.vendor, "kind": device.kind})
+    return replace(device, memory_gb=memory_gb, usable_bytes=visible_bytes(spec, memory_gb))

@@ -35,6 +35,11 @@ def _words(name: str) -> str:
     return re.sub(r"[\W_]+", " ", name.lower()).strip()
 
 
+def vendors_in(name: str) -> set[str]:
+    """The vendors whose brands a name mentions."""
+    return {_BRANDS[word] for word in _words(name).split() if word in _BRANDS}
+
+
 def name_key(name: str) -> str:
     """What is left of a name without its brand, case, spaces and punctuation."""
     text = _NOISE.sub("", _words(name))
@@ -61,8 +66,10 @@ def _rows_named(name: str, brands: set[str]) -> list[Spec]:
 
 def match(name: str, memory_gb: float | None = None) -> tuple[list[Spec], float | None]:
     """The rows that a name can mean, the usual one first, and the size that the name states."""
-    words = _words(name[:_MAX_NAME])
-    brands = {_BRANDS[word] for word in words.split() if word in _BRANDS}
+    if len(name) > _MAX_NAME:
+        return [], None
+    words = _words(name)
+    brands = vendors_in(words)
     stated = _SIZE.search(words)
     named_gb = float(stated[1]) if stated else None
     rows = _rows_named(words, brands)
@@ -71,6 +78,11 @@ def match(name: str, memory_gb: float | None = None) -> tuple[list[Spec], float 
         if sized := [row for row in family if named_gb in sizes_gb(row)]:
             return sized, named_gb
     return [row for row in rows if memory_gb in sizes_gb(row)] or rows, None
+
+
+def size_near(spec: Spec, seen_gb: float) -> float | None:
+    """The size on the box, given the one that software sees: ECC and firmware take up to 10%."""
+    return next((size for size in sizes_gb(spec) if 0.9 <= seen_gb / size <= 1.03), None)
 
 
 def suggestions(name: str) -> str:

@@ -36,7 +36,8 @@ def _stamps(path: StrPath | None) -> tuple[_Stamp, _Stamp | None]:
     return _stamp(home_file(CACHE_NAME)), _stamp(own) if own else None
 
 
-def _read_cache(path: str) -> list[Price]:
+def read_cache(path: str) -> list[Price]:
+    """The rows that `prices update` saved."""
     try:
         data = parse_json(read_text(path), path)
         prices = [Price(**row) for row in data["prices"]]
@@ -59,7 +60,7 @@ def _read_cache(path: str) -> list[Price]:
 def _load(cached: _Stamp, own: _Stamp | None) -> tuple[Price, ...]:
     prices = [Price(**row) for row in json.loads((DATA / "prices.json").read_bytes())["prices"]]
     if cached[1] >= 0:
-        fresh = _read_cache(cached[0])
+        fresh = read_cache(cached[0])
         providers = {price.provider for price in fresh}
         prices = fresh + [price for price in prices if price.provider not in providers]
     if own:

@@ -8,6 +8,7 @@ from tokroof.units import GIB, MIB, show_bytes
 
 Spec = Mapping[str, Any]
 
+MEMORY_RANGE_GB = (0.25, 100_000)
 # Predictions take about this share of a peak, so a measured rate is scaled up by it.
 ACHIEVED_BANDWIDTH_SHARE = 0.85
 
@@ -18,7 +19,7 @@ def sizes_gb(spec: Spec) -> tuple[float, ...]:
     return tuple(spec.get("memory_options_gb", only))
 
 
-def _usable_bytes(spec: Spec, memory_gb: float) -> float:
+def visible_bytes(spec: Spec, memory_gb: float) -> float:
     """What an engine's process sees as the device's total."""
     size = memory_gb * GIB
     if spec["kind"] == "cpu":
@@ -63,7 +64,7 @@ def build_device(
             f"With {size_gb:g} GB it is another part: {spec['bandwidth_gb_s']:g} GB/s "
             f"and {spec['tflops']:g} TFLOPS."
         )
-    usable_bytes = _usable_bytes(spec, size_gb) if size_gb else None
+    usable_bytes = visible_bytes(spec, size_gb) if size_gb else None
     if usable_bytes:
         said += _memory_notes(spec, memory_gb, usable_bytes)
     if dies := spec.get("dies"):

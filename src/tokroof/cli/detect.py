@@ -1,0 +1,24 @@
+"""`tokroof detect`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tokroof.cli.output import JsonOutput
+from tokroof.hardware.detect import detect
+from tokroof.report.hardware import detection_document
+
+
+def command(
+    output: JsonOutput,
+    measure: Annotated[
+        bool, typer.Option("--measure", help="Time bandwidth and matmul, for --gpu auto to use.")
+    ] = False,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the device's TOML file.")
+    ] = None,
+) -> None:
+    """Recognise this machine's GPU or CPU."""
+    result = detect(measure, out)
+    output.show(result, detection_document(result))

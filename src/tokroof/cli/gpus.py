@@ -1,0 +1,30 @@
+"""`tokroof gpus`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tokroof.cli.output import TableOutput
+from tokroof.hardware.listing import list_gpus
+from tokroof.report.hardware import gpus_document
+from tokroof.units import parse_gigabytes
+
+
+def command(
+    output: TableOutput,
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[FILTER]", help="A name, vendor, kind, architecture or TOML file."),
+    ] = None,
+    memory: Annotated[
+        str | None, typer.Option(metavar="GB", help="Show one device with this much memory.")
+    ] = None,
+    prices: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Your own prices, as CSV.")
+    ] = None,
+) -> None:
+    """List the GPUs, Macs and CPUs in the catalog, or show one."""
+    memory_gb = None if memory is None else parse_gigabytes(memory, "memory")
+    result = list_gpus(" ".join(words or ()), memory_gb=memory_gb, prices=prices)
+    output.show(result, gpus_document(result))
