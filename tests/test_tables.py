@@ -19,6 +19,7 @@ def rows(text):
         "A; B\n1; 2,5\n;\n\n3; 4\n",
         "Results, 2026\n\na\tb\n1\t2.5\na\tb\n3\t4\n",
         'sep=,\n"a","b",\n# a comment\n"1","2,5",\n3,4,\n',
+        "```\na,b\n1,2.5\n3,4\n```\n",
         "| a | b |\n|---|--:|\n| 1 | 2.5 |\n| 3 | 4 |\n",
         'a,b,note\n1,2.5,"two\nlines"\n3,4,"5"" wide"',
     ],
@@ -31,7 +32,7 @@ def test_one_table_saved_in_many_ways(text):
     ("cell", "value"),
     [("1,234.5", 1234.5), ("1.234,5", 1234.5), ("1 234,5", 1234.5), ("1'234", 1234), ("$2", 2),
      ("1,234,567", 1234567), ("1,23,456.5", 123456.5), ("0,125", 0.125), ("2.397", 2.397),
-     ("\u22123", -3), ("1e3", 1000), ("N/A", None), ("", None)],
+     ("\u22123", -3), ("\uff13\uff0e\uff15", 3.5), ("1e3", 1000), ("N/A", None), ("", None)],
 )  # fmt: skip
 def test_numbers(cell, value):
     assert rows(f"a;b\nx;{cell}")[0].number("b") == value
@@ -60,7 +61,7 @@ def test_a_list_a_version_or_a_date_does_not_set_the_decimal_mark():
 @pytest.mark.parametrize(
     "cell",
     ["2026-05-24", "2026/5/24", "2026-05-24T10:00:00Z", "24.05.2026", "24/05/26", "5/24/2026 0:00",
-     "20260524", "24 May 2026", "May 24, 2026", "24-May-26"],
+     "20260524", "46166", "24 May 2026", "May 24, 2026", "24-May-26"],
 )  # fmt: skip
 def test_dates(cell):
     assert rows(f"a;b\nx;{cell}")[0].date("b") == date(2026, 5, 24)

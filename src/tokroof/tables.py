@@ -26,6 +26,8 @@ _DECIMAL = {
     for mark, group in (",.", ".,")
 }
 _DRESSING = re.compile(r"^(?:us)?\$\s?|\s?(?:\$|usd)$|(?<=\d)[\s'\u2019](?=\d{3}(?!\d))", re.I)
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
+_SPREADSHEET_DAY_ZERO = datetime.date(1899, 12, 30)
 _NUMERIC_DATE = re.compile(r"(\d{1,4})([-/.]) ?(\d\d?)\2 ?(\d{1,4})(?:[T ,].*)?")
 _WRITTEN_DATES = ("%Y%m%d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y")
 
@@ -58,7 +60,7 @@ class Row:
         """The cell, or "" where the column is absent or the cell says nothing."""
         index = self.table.index(column)
         cell = self.cells[index].strip() if index is not None and index < len(self.cells) else ""
-        return "" if cell.lower() in _NOT_STATED else cell
+        return "" if cell.lower() in _NOT_STATED else cell.replace("\xa0", " ")
 
     def number(self, column: str, *, whole: bool = False) -> float | None:
         """The cell as a finite number. `whole` says that 1,234 can only be a count."""
@@ -75,6 +77,7 @@ class Row:
 
     def _plain(self, cell: str, column: str, whole: bool) -> str:
         """The number without its currency sign and separators, and with a decimal point."""
+        cell = cell.translate(_FULL_WIDTH)
         cell = _DRESSING.sub("", cell).replace("\u2212", "-")
         if "," in cell and "." in cell:
             mark, group = ".," if cell.rfind(",") < cell.rfind(".") else ",."
@@ -100,6 +103,8 @@ class Row:
         cell = self.text(column)
         if not cell:
             return None
+        if re.fullmatch(r"[3-6]\d{4}", cell):  # a spreadsheet's count of days, 1982 to 2091
+            return _SPREADSHEET_DAY_ZERO + datetime.timedelta(int(cell))
         if parts := _NUMERIC_DATE.fullmatch(cell):
             first, second, last = int(parts[1]), int(parts[3]), int(parts[4])
             year, month, day = first, second, last
@@ -175,7 +180,7 @@ class Table:
                 if joined.endswith("\n#\0"):
                     raise row.error("a quote is opened and never closed; close it.")
                 comment = joined[:1] == "#" and cells[0][:1] == "#" and cells[0].upper() != "#N/A"
-                if comment or cells == header or not joined.strip().strip("-:= "):
+                if comment or cells == header or not joined.strip().strip("-:=` "):
                     continue
                 if len(cells) > width and "".join(cells[width:]).strip():
                     raise row.error(

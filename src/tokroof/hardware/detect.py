@@ -17,6 +17,7 @@ from tokroof.units import GIB, MIB
 
 SAVED_NAME = "machine.toml"
 _FULL_S, _QUICK_S = 4.0, 0.2
+_QUICK_BYTES = 4 * GIB  # an eighth is used, and touching fresh memory is the slow part
 _RATES = ("measured_gb_s", "measured_tflops")
 
 
@@ -114,7 +115,7 @@ def detect(measure: bool = False, out: StrPath | None = None) -> Detection:
     elif rates := _saved_rates(found.name):
         figures |= rates
     elif not gpus:
-        figures |= measure_cpu(found.memory_bytes, _QUICK_S)
+        figures |= measure_cpu(min(found.memory_bytes, _QUICK_BYTES), _QUICK_S)
         with suppress(InputError):  # kept only so that every command gives the same figures
             save(SAVED_NAME, to_toml(figures))
     missing = [] if "like" in figures else missing_keys(figures)

@@ -36,6 +36,8 @@ def _column(row: Row, field: str) -> str:
 
 def _price(row: Row, saved: date) -> Price:
     name = _cell(row, "gpu")
+    if not name:
+        raise row.error("it names no GPU; fill that in, or remove a row of totals or units.")
     rows, _ = match(name)
     if not rows:
         hint = suggestions(name) or " See tokroof gpus."
