@@ -13,7 +13,7 @@ from tokroof.models.towers import tower_parameters
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 _DTYPES = {"float16": "fp16", "float32": "fp32"}
 _GENERATING = ("CausalLM", "ConditionalGeneration", "LMHeadModel", "ChatModel")
-_ENCODERS = ("bert", "electra", "mpnet", "t5", "bart", "whisper", "clip", "vit", "siglip")
+_ENCODERS = ("bert", "berta", "electra", "mpnet", "t5", "bart", "whisper", "clip", "vit", "siglip")
 # Defaults that decide a model's size. A saved config states them, unless it is a nested one.
 _SIZING = (
     "num_attention_heads", "num_key_value_heads", "intermediate_size", "vocab_size", "num_experts",
@@ -34,11 +34,13 @@ def read_config(config: Any, name: str, source: str, quant_config: Any = None) -
     }
     f = Fields(text | {key: x for key, x in passed.items() if x is not None}, source, model_type)
     _refuse_encoder(outer, model_type)
-    if Trait.ONE_PART_LAYERS in f.traits and isinstance(f.get("layer_types"), list):
-        f.stated.setdefault("num_hidden_layers", len(f.get("layer_types")))
+    if Trait.ONE_PART_LAYERS in f.traits and isinstance(f.get("layer_types"), list | str):
+        f.stated["num_hidden_layers"] = len(f.get("layer_types"))  # as transformers counts them
+    if model_type not in model_types():
+        _require_common_fields(f, model_type)
 
     hidden, layers, vocab = f.hidden, read_layers(f), f.size("vocab_size")
-    tied = f.flag("tie_word_embeddings")
+    tied = f.flag("tie_word_embeddings") and Trait.NEVER_TIED not in f.traits
     embedding = f.size("word_embed_proj_dim", hidden)
     per_layer = f.layers * f.optional("hidden_size_per_layer_input")
     lookup = (0 if tied else vocab * embedding) + per_layer * f.optional(
@@ -78,14 +80,23 @@ def _model_type(config: dict[str, Any], text: dict[str, Any]) -> str:
 
 
 def _refuse_encoder(outer: Fields, model_type: str) -> None:
-    classes = [str(name) for name in outer.items("architectures")]
+    classes = [*map(str, outer.items("architectures")), *outer.section("auto_map")]
     generates = any(name.endswith(_GENERATING) for name in classes)
-    encoder = any(word.endswith(_ENCODERS) or word == "roberta" for word in model_type.split("_"))
+    encoder = any(word.endswith(_ENCODERS) for word in model_type.replace("-", "_").split("_"))
     unknown = model_type not in model_types()
     if outer.flag("is_encoder_decoder") or (unknown and (encoder or (classes and not generates))):
         raise InputError(
             f"{outer.source} is not a decoder-only language model (its type is {model_type!r}); "
             "tokroof doesn't predict encoders or encoder-decoders, so give a chat or base LLM."
+        )
+
+
+def _require_common_fields(f: Fields, model_type: str) -> None:
+    needed = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
+    if model_type and (absent := [key for key in needed if f.get(key) is None]):
+        raise InputError(
+            f"{f.source} has the unknown model type {model_type!r} and no {absent[0]}, so the "
+            "common rules can't read it; give a GGUF file of the model instead."
         )
 
 

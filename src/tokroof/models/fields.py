@@ -1,5 +1,6 @@
 """A config's fields: under one name each, checked, and with their model type's defaults."""
 
+import copy
 import functools
 import tomllib
 from collections.abc import Mapping
@@ -60,6 +61,7 @@ class Trait(StrEnum):
     UNIFORM_WINDOW = auto()  # `max_window_layers` has no effect
     LAST_LAYER_FULL = auto()
     LEARNED_POSITIONS = auto()
+    NEVER_TIED = auto()  # whatever `tie_word_embeddings` says
     EXPERT_BIAS = auto()
     MLP_BESIDE_EXPERTS = auto()  # the dense block runs as a shared expert
     SHARED_MLP = auto()  # with no experts, the shared expert is the block
@@ -87,12 +89,18 @@ class Fields:
         self.source = source
         self.stated = dict(config)
         for name, others in _SYNONYMS.items():
-            if found := [config[key] for key in (name, *others) if key in config]:
-                self.stated[name] = next((value for value in found if value is not None), None)
+            if found := [config[key] for key in (name, *others) if config.get(key) is not None]:
+                self.stated[name] = found[0]
         self.defaults = model_types().get(model_type, {})
         self.traits: set[Trait] = self.defaults.get("traits", set())
         self.warnings: list[str] = []
         self.defaulted: set[str] = set()  # sizes that were read, and that the config doesn't state
+
+    def overridden(self, fields: Mapping[str, Any]) -> "Fields":
+        """These fields with some replaced, as one layer sees them."""
+        changed = copy.copy(self)
+        changed.stated = self.stated | dict(fields)
+        return changed
 
     def get(self, name: str) -> Any:
         """A field, unchecked."""

@@ -17,9 +17,9 @@ MAGIC = b"GGUF"
 MAX_HEADER_BYTES = 128 * MIB
 MAX_TENSORS = 200_000
 MAX_KEYS = 20_000
-MAX_STRINGS = 4_000_000  # in all arrays; the largest vocabularies have 0.8 million with merges
+MAX_ENTRIES = 4_000_000  # in the arrays read; the largest vocabularies have 0.8 million with merges
 _MAX_KEPT_TEXT = 1024
-_CHUNK = 2 * MIB
+_LEAST_READ, _MOST_READ = MIB // 4, 4 * MIB
 _SCALARS = {
     0: "B",
     1: "b",
@@ -65,7 +65,7 @@ class _Cursor:
     def __init__(self, read: ReadRange, source: str) -> None:
         self._read, self.source = read, source
         self._buffer, self._start, self.position = b"", 0, 0
-        self.order, self._strings = "<", 0
+        self.order, self._entries = "<", 0
 
     def broken(self, cause: str) -> InputError:
         return InputError(f"{self.source} is not a sound GGUF file: {cause}; download it again.")
@@ -79,7 +79,8 @@ class _Cursor:
         offset = self.position - self._start
         if offset + size > len(self._buffer):
             self.count(self.position + size, MAX_HEADER_BYTES, "bytes of header")
-            self._buffer, self._start, offset = self._read(self.position, _CHUNK), self.position, 0
+            ahead = min(max(self.position, _LEAST_READ), _MOST_READ)
+            self._buffer, self._start, offset = self._read(self.position, ahead), self.position, 0
             if size > len(self._buffer):
                 raise self.broken("it is cut short in its header")
         self.position += size
@@ -105,7 +106,7 @@ class _Cursor:
             raise self.broken(f"a value has the unknown type {kind}")
         kind, length = self.number("I"), self.number("Q")
         if kind == _STRING:
-            self._strings = self.count(self._strings + length, MAX_STRINGS, "strings")
+            self._entries = self.count(self._entries + length, MAX_ENTRIES, "array entries")
             order: Any = "little" if self.order == "<" else "big"
             for _ in range(length):
                 size = int.from_bytes(self.take(8), order)
@@ -117,7 +118,7 @@ class _Cursor:
         if length > MAX_LAYERS:
             self.position += size
             return None
-        self._strings = self.count(self._strings + length, MAX_STRINGS, "array entries")
+        self._entries = self.count(self._entries + length, MAX_ENTRIES, "array entries")
         return list(struct.unpack(f"{self.order}{length}{_SCALARS[kind]}", self.take(size)))
 
 

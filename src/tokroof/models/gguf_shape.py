@@ -209,6 +209,12 @@ def _attention(f: Fields, architecture: str, index: int, count: int, tensors: Te
         raise f.wrong("attention.head_count", "at least 1")
     window = _window(f, architecture, index)
     rank = f.optional("attention.kv_lora_rank")
+    if rank and "attn_kv_b" in tensors and not f.optional("attention.key_length_mla"):
+        rank = 0
+        f.warnings.append(
+            "This file predates llama.cpp's latent cache, so it needs a whole key and value for "
+            "each head; a newer conversion needs far less cache."
+        )
     variant = "_mla" if rank else "_swa" if window else ""
     qk_dim, v_dim = (
         f.optional(f"attention.{key}{variant}")

@@ -5,10 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import httpx2
 import huggingface_hub as hub
 from huggingface_hub import errors
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+    httpx,
+)
 from huggingface_hub.utils.tqdm import tqdm
 
 from tokroof.errors import InputError
@@ -17,7 +20,7 @@ from tokroof.models.catalog import id_suggestion
 from tokroof.units import show_bytes
 
 _TIMEOUT_S = 30
-_UNREACHABLE = (httpx2.RequestError, errors.OfflineModeIsEnabled)
+_UNREACHABLE = (httpx.RequestError, errors.OfflineModeIsEnabled)
 
 
 class _NoProgress(tqdm):
@@ -73,10 +76,10 @@ class Repository:
                 "GET", self._url(file), headers=headers, follow_redirects=True, timeout=_TIMEOUT_S
             ) as response,
         ):
-            if response.status_code == httpx2.codes.REQUESTED_RANGE_NOT_SATISFIABLE:
+            if response.status_code == httpx.codes.REQUESTED_RANGE_NOT_SATISFIABLE:
                 return b""
             hf_raise_for_status(response)
-            if offset and response.status_code != httpx2.codes.PARTIAL_CONTENT:
+            if offset and response.status_code != httpx.codes.PARTIAL_CONTENT:
                 raise InputError(
                     f"The hub won't send part of {self.id}/{file}; download it and give its path."
                 )
@@ -92,10 +95,11 @@ class Repository:
             yield
         except InputError:
             raise
-        except (OSError, ValueError, httpx2.HTTPError, httpx2.InvalidURL) as error:
+        except (OSError, ValueError, httpx.HTTPError, httpx.InvalidURL) as error:
             raise InputError(self._cause(error, file), field="model") from error
 
     def _cause(self, error: Exception, file: str) -> str:
+        hint = id_suggestion(self.id)
         offline = "give a built-in model (see tokroof models) or a local config.json"
         if isinstance(error, errors.GatedRepoError):
             return (
@@ -104,7 +108,7 @@ class Repository:
             )
         if isinstance(error, errors.RepositoryNotFoundError):
             return (
-                f"No folder and no hub model {self.id}.{id_suggestion(self.id)} Check the spelling; "
+                f"No folder and no hub model {self.id}.{hint} Check the spelling; "
                 "for a private model set HF_TOKEN."
             )
         if isinstance(error, errors.RevisionNotFoundError):
@@ -115,12 +119,12 @@ class Repository:
             status = error.response.status_code
             fix = "check the spelling and HF_TOKEN" if status in (401, 403, 404) else "try later"
             return (
-                f"The hub answered {status} for {self.id}.{id_suggestion(self.id)} "
+                f"The hub answered {status} for {self.id}.{hint} "
                 f"{fix[0].upper()}{fix[1:]}, or {offline}."
             )
         if isinstance(error, (*_UNREACHABLE, errors.LocalEntryNotFoundError)):
             return (
-                f"Can't reach the Hugging Face hub for {self.id}.{id_suggestion(self.id)} Check the "
+                f"Can't reach the Hugging Face hub for {self.id}.{hint} Check the "
                 f"network and HF_HUB_OFFLINE, or {offline}."
             )
         reason = " ".join(str(error).split())[:200].rstrip(".")

@@ -10,7 +10,7 @@ from tokroof.models.fields import Fields, Trait
 from tokroof.models.shape import Attention, Dense, Experts, Layer, Recurrent
 
 _SPELLINGS = {
-    "full": ("full_attention", "attention", "global", "*", "deepseek_sparse_attention"),
+    "full": ("full_attention", "attention", "global", "*", "indexed_attention"),
     "window": ("sliding_attention", "local"),
     "chunk": ("chunked_attention",),
     "recurrent": ("linear_attention", "mamba", "M"),
@@ -23,16 +23,16 @@ _KINDS = {spelling: kind for kind, spellings in _SPELLINGS.items() for spelling 
 _COMPRESSION = {"window": 0, "sparse": 4, "compressed": 128}
 
 
-def read_layers(f: Fields) -> list[Layer]:
+def read_layers(config: Fields) -> list[Layer]:
     """Every layer in order."""
-    kinds, routed = _mixer_kinds(f), _routed(f)
-    if Trait.LAST_LAYER_FULL in f.traits:
+    kinds, routed = _mixer_kinds(config), _routed(config)
+    if Trait.LAST_LAYER_FULL in config.traits:
         kinds[-1] = "full"
-    cross = set(f.items("cross_attention_layers"))
-    first_sharing = f.layers - f.optional("num_kv_shared_layers", f.layers - 1)
+    cross = set(config.items("cross_attention_layers"))
+    first_sharing = config.layers - config.optional("num_kv_shared_layers", config.layers - 1)
     layers: list[Layer] = []
-    for i, kind in enumerate(kinds):
-        shares = i >= first_sharing
+    for i, (kind, own) in enumerate(zip(kinds, _own_fields(config), strict=True)):
+        f, shares = config.overridden(own) if own else config, i >= first_sharing
         if kind in ("dense", "experts"):
             layers.append((None, _experts(f) if kind == "experts" else _dense(f)))
             continue
@@ -45,6 +45,17 @@ def read_layers(f: Fields) -> list[Layer]:
             wide = shares and f.flag("use_double_wide_mlp")
             layers.append((mixer, _experts(f) if routed[i] else _dense(f, 2 if wide else 1)))
     return layers
+
+
+def _own_fields(f: Fields) -> list[dict[str, Any]]:
+    """For each layer, the fields in which it differs from the config."""
+    stated = {key.lstrip("0") or "0": value for key, value in f.section("per_layer_config").items()}
+    sections = Fields(stated, f"{f.source}, per_layer_config")
+    own = [dict(sections.section(str(i))) for i in range(f.layers)]
+    for fields, indexer in zip(own, f.items("indexer_types"), strict=False):
+        if indexer == "shared":  # it reads the tokens that an earlier layer chose
+            fields["index_head_dim"] = None
+    return own
 
 
 def _each_layer(f: Fields, name: str, values: list[Any]) -> list[Any]:

@@ -100,10 +100,11 @@ def _from_hub(text: str) -> Model:
         return hub_gguf(repository, file)
     if file not in ("", "config.json"):
         raise InputError(f"{text!r:.200} is no config.json or GGUF file; give org/name alone.")
-    if not rest.startswith(":") and (config := repository.download("config.json")):
+    tag = rest[1:] if rest.startswith(":") else ""
+    # The config of a repository of GGUF files is a stub, or the unquantised model's.
+    quantised = tag or (not file and repository.id.lower().endswith("gguf"))
+    if not quantised and (config := repository.download("config.json")):
         beside = repository.download("hf_quant_config.json", optional=True)
         model = _from_files(config, beside, repository.id.partition("/")[2], repository.id)
-        if not repository.id.lower().endswith("gguf"):  # such a repository's config is its source's
-            return replace(model, reference=text, hub_id=repository.id)
-    tag = rest[1:] if rest.startswith(":") else ""
+        return replace(model, reference=text, hub_id=repository.id)
     return hub_gguf(repository, only_gguf(repository.files(), repository.id, tag))

@@ -17,7 +17,7 @@ def attention(f: Fields, window: int | None, shares_cache: bool = False) -> Atte
     if f.get("multi_query") is not None and not f.flag("new_decoder_architecture"):
         kv_heads = 1 if f.flag("multi_query") else heads
     one_projection = not window and f.flag("attention_k_eq_v")  # K and V are still both cached
-    if not window:
+    if not window and "per_layer_config" not in f.stated:
         dim = f.size("global_head_dim", dim)
     if one_projection:
         kv_heads = f.size("num_global_key_value_heads", kv_heads)
@@ -61,8 +61,8 @@ def _latent(f: Fields, window: int | None) -> Attention:
     parameters += hidden * (rank + rope) + rank * (1 + heads * (nope + v_dim))
     parameters += heads * v_dim * hidden + f.part_norms
     attended = f.optional("index_topk")
-    index_dim = f.size("index_head_dim") if attended else 0
-    if attended:
+    index_dim = f.optional("index_head_dim") if attended else 0
+    if index_dim:
         parameters += _index_queries(f) + (hidden + 2) * index_dim
     return Attention(
         parameters=parameters,

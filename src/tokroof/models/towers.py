@@ -1,5 +1,6 @@
 """The size of vision and audio encoders. They only take memory, so a few percent is near enough."""
 
+from tokroof.errors import InputError
 from tokroof.models.fields import Fields
 
 _GATED = ("pixtral", "qwen2_5_vl", "gemma4")
@@ -12,20 +13,21 @@ def tower_parameters(config: Fields, text_hidden: int) -> int:
     """Parameters of a wrapper's encoders and of their projections into the text model."""
     total = 0
     for name in ("vision_config", "audio_config"):
-        if not (section := config.section(name)):
-            continue
-        # Kimi prefixes its fields, and Qwen2-VL's hidden_size is its output's.
-        section = {key.removeprefix("vt_"): value for key, value in section.items()}
-        tower = Fields(section, f"{config.source}, {name}")
-        hidden = tower.optional("embed_dim") or tower.optional("hidden_size")
-        layers = sum(map(tower.optional, ("num_hidden_layers", "num_global_layers")))
-        layers = layers or tower.optional("depth") or tower.optional("encoder_layers")
-        if hidden and layers:
-            total += layers * _layer(config, tower, hidden) + _embeddings(tower, hidden)
-            total += _projector(config, tower, hidden, text_hidden)
-        else:
-            config.warnings.append(f"{name} states no size, so its encoder's memory is left out.")
+        try:
+            total += _tower(config, name, text_hidden) if config.get(name) else 0
+        except InputError:
+            config.warnings.append(f"The size in {name} can't be read, so its memory is left out.")
     return total
+
+
+def _tower(config: Fields, name: str, text_hidden: int) -> int:
+    # Kimi prefixes its fields, and Qwen2-VL's hidden_size is its output's.
+    tower = Fields({key.removeprefix("vt_"): x for key, x in config.section(name).items()}, name)
+    hidden = tower.optional("embed_dim") or tower.hidden
+    layers = tower.optional("depth") or tower.optional("encoder_layers") or tower.layers
+    layers += tower.optional("num_global_layers")
+    ends = _embeddings(tower, hidden) + _projector(config, tower, hidden, text_hidden)
+    return layers * _layer(config, tower, hidden) + ends
 
 
 def _layer(config: Fields, tower: Fields, hidden: int) -> int:
