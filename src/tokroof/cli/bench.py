@@ -1,0 +1,96 @@
+"""`tokroof bench`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tokroof.bench.options import BenchOptions
+from tokroof.cli.groups import Group
+from tokroof.cli.output import ReportOutput
+from tokroof.files import check_writable
+from tokroof.report.bench import bench_document, save_bench
+from tokroof.units import parse_count, parse_counts, parse_number, parse_seconds, parse_tokens
+
+INTERRUPTED = 130
+
+
+def _flags(
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="By default, the one that the server lists.")
+    ] = None,
+    users: Annotated[
+        str | None, typer.Option(metavar="N,N", help="Requests kept in flight, a level each.")
+    ] = None,
+    rate: Annotated[
+        str | None, typer.Option(metavar="R,R", help="Poisson arrivals a second, a level each.")
+    ] = None,
+    requests: Annotated[
+        str | None,
+        typer.Option(metavar="N", help="Requests a level. By default 4 a user, or 30 s of a rate."),
+    ] = None,
+    input: Annotated[str, typer.Option(metavar="TOKENS", help="Prompt length.")] = "512",
+    output: Annotated[str, typer.Option(metavar="TOKENS", help="Reply length.")] = "256",
+    endpoint: Annotated[
+        str | None, typer.Option(metavar="NAME", help="chat (the default) or completions.")
+    ] = None,
+    warmup: Annotated[str, typer.Option(metavar="N", help="Unmeasured requests first.")] = "1",
+    time_limit: Annotated[
+        str, typer.Option(metavar="TIME", help="A level sends nothing new after this.")
+    ] = "5m",
+    timeout: Annotated[str, typer.Option(metavar="TIME", help="For a whole request.")] = "5m",
+    ttft: Annotated[str | None, typer.Option(metavar="TIME", help="Limit for goodput.")] = None,
+    tpot: Annotated[str | None, typer.Option(metavar="TIME", help="Limit for goodput.")] = None,
+) -> BenchOptions:
+    rates = [] if rate is None else rate.strip(", ").split(",")
+    return BenchOptions(
+        model=model,
+        users=() if users is None else parse_counts(users, "users"),
+        rate=tuple(parse_number(part, "rate") for part in rates),
+        requests=None if requests is None else parse_count(requests, "requests"),
+        input_tokens=parse_tokens(input, "input"),
+        output_tokens=parse_tokens(output, "output"),
+        endpoint=endpoint and endpoint.lower(),
+        warmup=parse_count(warmup, "warmup"),
+        time_limit_s=parse_seconds(time_limit, "time_limit"),
+        timeout_s=parse_seconds(timeout, "timeout"),
+        ttft_limit_s=None if ttft is None else parse_seconds(ttft, "ttft"),
+        tpot_limit_s=None if tpot is None else parse_seconds(tpot, "tpot"),
+    )
+
+
+def _show_progress(status: str) -> None:
+    print(f"\r{status:60}\r", end="", file=sys.stderr, flush=True)
+
+
+def command(
+    url: Annotated[str, typer.Argument(metavar="URL", help="Such as http://localhost:8000.")],
+    options: Annotated[BenchOptions, Group(_flags)],
+    shown: ReportOutput,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save JSON with every request's timings.")
+    ] = None,
+) -> None:
+    """Measure a live OpenAI-compatible server.
+
+    A key is read from TOKROOF_API_KEY, or else OPENAI_API_KEY. Ctrl-C keeps what was measured.
+    """
+    from tokroof.bench.run import bench  # aiohttp is slow to import, and --help loads this module
+
+    if out:
+        check_writable(out)
+    progress = _show_progress if sys.stderr.isatty() else None
+    try:
+        result = bench(url, options, progress=progress)
+    finally:
+        if progress:
+            progress("")
+    measured = any(level.failed < level.requests for level in result.levels)
+    try:
+        if out and result.levels:
+            save_bench(result, out)
+    finally:  # a full disk shouldn't lose the measurement too
+        shown.show(result, bench_document(result))
+    if result.interrupted or not measured:
+        raise typer.Exit(INTERRUPTED if result.interrupted else 1)
