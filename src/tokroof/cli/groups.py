@@ -16,6 +16,7 @@ class Group:
 
     flags: Callable[..., object]
     without: tuple[str, ...] = ()
+    raw: bool = False  # the command receives the typed values themselves, as a dict
 
 
 def expand_groups(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,7 +39,7 @@ def expand_groups(command: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(command)
     def expanded(**values: Any) -> Any:
         built = {
-            name: group.flags(**{flag: values.pop(flag) for flag in flags})
+            name: (dict if group.raw else group.flags)(**{flag: values.pop(flag) for flag in flags})
             for name, (group, flags) in groups.items()
         }
         return command(**values, **built)

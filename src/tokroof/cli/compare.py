@@ -1,0 +1,40 @@
+"""`tokroof compare`."""
+
+from typing import Annotated
+
+import typer
+
+from tokroof.cli.groups import Group
+from tokroof.cli.options import LengthFlags, ModelArgument, Text, option, setup_flags
+from tokroof.cli.output import ReportOutput
+from tokroof.compare import DEFAULT_USERS, REAL_TIME_TOK_S, compare
+from tokroof.deployment.args import parse_setups
+from tokroof.report.compare import compare_document
+from tokroof.units import parse_counts, parse_number
+
+
+def command(
+    model: ModelArgument,
+    gpus: Annotated[list[str], typer.Argument(metavar="GPU...", help="Names or TOML files.")],
+    load: LengthFlags,
+    texts: Annotated[dict[str, object], Group(setup_flags, raw=True)],
+    out: ReportOutput,
+    users: Annotated[Text, option("N,N", "Numbers of users. Default: 1,8,64.")] = None,
+    real_time: Annotated[Text, option("TOK_S", "Real-time speed for a user. Default: 10.")] = None,
+) -> None:
+    """GPUs, formats or engines side by side, and why they differ.
+
+    --weights, --kv-dtype, --engine, --gpu-count, --memory and --price take a list, one value for
+    each side: tokroof compare llama-2-7b t4 --weights fp16,awq
+    """
+    result = compare(
+        model,
+        gpus,
+        load,
+        parse_setups(texts),
+        users=DEFAULT_USERS if users is None else parse_counts(users, "users"),
+        real_time_tok_s=REAL_TIME_TOK_S
+        if real_time is None
+        else parse_number(real_time, "real_time"),
+    )
+    out.show(result, compare_document(result), answer=any(side.fits for side in result.sides))

@@ -1,0 +1,27 @@
+"""`tokroof estimate`."""
+
+from typing import Annotated
+
+import typer
+
+from tokroof.cli.options import GpuOption, LoadFlags, ModelArgument, SetupFlags
+from tokroof.cli.output import TableOutput
+from tokroof.estimate import estimate
+from tokroof.explain import explain
+from tokroof.report.estimate import estimate_document
+from tokroof.report.export import to_data
+
+
+def command(
+    model: ModelArgument,
+    gpu: GpuOption,
+    load: LoadFlags,
+    setup: SetupFlags,
+    out: TableOutput,
+    working: Annotated[bool, typer.Option("--explain", help="Show the working.")] = False,
+) -> None:
+    """Whether a model fits, how fast it runs, why, and what it costs."""
+    result = estimate(model, gpu, load, setup)
+    shown = explain(result) if working and result.fits else None
+    data = to_data(result) | ({"working": to_data(shown)} if working else {})
+    out.show(data, estimate_document(result, shown), answer=result.fits)

@@ -1,0 +1,23 @@
+"""`tokroof sweep`."""
+
+from typing import Annotated
+
+from tokroof.cli.options import GpuOption, LengthFlags, ModelArgument, SetupFlags, Text, option
+from tokroof.cli.output import ReportOutput
+from tokroof.estimate import sweep
+from tokroof.report.estimate import sweep_document
+from tokroof.units import parse_counts
+
+
+def command(
+    model: ModelArgument,
+    gpu: GpuOption,
+    load: LengthFlags,
+    setup: SetupFlags,
+    out: ReportOutput,
+    users: Annotated[Text, option("N,N", "Default: doubling until requests queue.")] = None,
+) -> None:
+    """Speed for each user against total speed, as users grow."""
+    counts = None if users is None else parse_counts(users, "users")
+    result = sweep(model, gpu, load, setup, users=counts)
+    out.show(result, sweep_document(result), answer=result.points[0].fits)
