@@ -209,12 +209,12 @@ def _blend(slow: Machine, fast: Machine, swapped: frozenset[str]) -> Machine:
 
 def _split(slow: Estimate, fast: Estimate) -> dict[str, float]:
     """Each factor's effect when swapped in, averaged in log space over every order (Shapley)."""
-    ends = [_per_replica(e) for e in (slow, fast)]
+    slow_machine, fast_machine = _per_replica(slow), _per_replica(fast)
     log_speed = {}
     others = [factor for factor in FACTORS if factor != "batching"]
     for size in range(len(others) + 1):
         for swapped in map(frozenset, itertools.combinations(others, size)):
-            machine = _blend(*ends, swapped)
+            machine = _blend(slow_machine, fast_machine, swapped)
             log_speed[swapped] = math.log(serve(machine, slow.load).output_tok_s)
             log_speed[swapped | {"batching"}] = math.log(serve(machine, fast.load).output_tok_s)
     count = len(FACTORS)

@@ -66,9 +66,11 @@ def _assemble(d: Deployment, max_context: int, unsplit_tokens: int, slots: int |
     setup, engine, parts, k = d.setup, d.engine, _parts(d), d.coefficients
     tier = engine.tier(d.device)
     max_seqs = setup.max_seqs or (slots if slots and not engine.server else tier.max_seqs)
-    token_budget = max(setup.token_budget or tier.token_budget, unsplit_tokens)
-    if engine.name == "vllm" and not engine.chunks and not setup.token_budget:
-        token_budget = max(token_budget, max_context)
+    chunks = engine.chunks or max_context > engine.chunks_above
+    token_budget = setup.token_budget or tier.token_budget
+    if not chunks:  # the budget must hold a whole prompt, and old vLLM sizes it for the longest
+        longest = engine.name == "vllm" and not setup.token_budget
+        token_budget = max(token_budget, max_context if longest else unsplit_tokens)
     step_tokens = token_budget if engine.server else min(token_budget, max_context * max_seqs)
     if engine.name == "transformers":  # it reserves nothing: a step takes what its prompts need
         step_tokens = unsplit_tokens
@@ -90,8 +92,8 @@ def _assemble(d: Deployment, max_context: int, unsplit_tokens: int, slots: int |
     policy = Policy(
         token_budget=token_budget * (d.layout.pp if k.pipeline_overlap else 1),
         max_seqs=min(max_seqs, token_budget),
-        mixes=engine.mixes,
-        chunks=engine.chunks,
+        mixes=engine.mixes or chunks > engine.chunks,
+        chunks=chunks,
         whole_batch=engine.whole_batch,
         graph_sequences=tier.graph_sequences * graphs,
         graph_tokens=engine.prefill_graph_tokens * graphs,
@@ -111,8 +113,9 @@ def _assemble(d: Deployment, max_context: int, unsplit_tokens: int, slots: int |
         policy=policy,
         k=k,
         offload=parts.offload,
-        draft=speculation
-        and _assemble(speculation.draft, max_context, unsplit_tokens, slots).machine,
+        draft=_assemble(speculation.draft, max_context, unsplit_tokens, slots).machine
+        if speculation
+        else None,
         draft_tokens=draft_tokens,
         yield_tokens=sum(speculation.acceptance**i for i in range(draft_tokens + 1))
         if speculation

@@ -24,7 +24,7 @@ _PARSERS: dict[str, Callable[[str, str], float]] = {
 
 
 def _parsed(kind: type[Setup | Load], texts: Mapping[str, object]) -> dict[str, Any]:
-    values = {}
+    values: dict[str, Any] = {}
     for field in dataclasses.fields(kind):
         name = _SHORT_NAMES.get(field.name, field.name)
         text = texts.get(name)

@@ -1,6 +1,7 @@
 """An engine's defaults and scheduling rules, for one version."""
 
 import functools
+import math
 import re
 import tomllib
 from dataclasses import dataclass
@@ -39,6 +40,7 @@ class Engine:
     block_tokens: int
     window_cache: bool  # window layers store only their window
     tiers: tuple[Tier, ...]
+    chunks_above: float = math.inf  # a longer context turns chunking and mixing on
     memory_fraction: float = 1.0
     margin_mib: int = 0  # left free by default
     prefill_graph_tokens: int = 0

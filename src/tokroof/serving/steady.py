@@ -79,10 +79,9 @@ def chunk_tokens(m: Machine, x: Lengths, running: float, ready_tokens: float) ->
     beside_decodes = ops.max(budget - running + 1, budget * x.prompt / (x.prompt + x.output))
     room = ops.where(m.policy.mixes, beside_decodes, budget)
     room = ops.where(m.policy.chunks, room, ops.max(ops.floor(room / x.prompt), 1) * x.prompt)
-    # A last, partial chunk is a step too, so the chunks of one bunch share its tokens evenly.
-    return ready_tokens / ops.where(
-        ready_tokens < 8 * room, ops.ceil(ready_tokens / room), ready_tokens / room
-    )
+    # A prompt's last, partial chunk is a step too, so its chunks share its tokens evenly.
+    alone = x.prompt / ops.ceil(x.prompt / room)
+    return ops.min(alone + ready_tokens - x.prompt, room)
 
 
 def cycle(
