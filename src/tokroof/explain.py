@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tokroof.cost.assemble import assemble
 from tokroof.cost.limits import bottleneck
 from tokroof.cost.machine import Machine
-from tokroof.cost.step import Step
+from tokroof.cost.step import Step, kernels_s
 from tokroof.errors import InputError
 from tokroof.predict import Estimate, typical_steps
 from tokroof.serving.arrivals import serve
@@ -88,7 +88,7 @@ def _working(m: Machine, s: Step, tokens: float) -> StepWorking:
         for (name, amounts), times in zip(sizes.items(), s.overlapped, strict=True)
     ]
     layers = w.blocks / 2
-    layer_us = (k.layer_s + k.expert_layer_s * w.expert_layers / layers) * 1e6
+    layer_us = kernels_s(m) / layers * 1e6
     host_ms = max(s.overhead_s * 1e3 - layers * layer_us / 1e3, 0)
     bandwidth = m.peaks.bandwidth * k.bandwidth_share
     moved = (

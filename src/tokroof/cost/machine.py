@@ -45,12 +45,14 @@ class Work:
     window_pair_flops: float
     head_pair_flops: float  # the same, for one head
     absorbed: float  # how many times more FLOPs a decode pair takes: MLA works in its latent
+    prefill_absorbed: float  # the same for a prompt, in kernels that never expand the latent
     kv_heads: float
     state_bytes: float
     activation_bytes: float  # one pass over a token's activations
     hidden_bytes: float
     blocks: float  # mixers and feed-forward blocks; each ends in an all-reduce
     expert_layers: float
+    complex_layers: float  # with MLA or a recurrent mixer
     tp: float
     pp: float
     ep: float

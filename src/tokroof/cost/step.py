@@ -52,6 +52,13 @@ def _overlap(a: float, b: float, knee: float) -> float:
     return time
 
 
+def kernels_s(m: Machine) -> float:
+    """The GPU's fixed time for starting and draining a step's kernels."""
+    w, k = m.work, m.k
+    special_s = w.expert_layers * k.expert_layer_s + w.complex_layers * k.mixer_layer_s
+    return w.blocks / 2 * k.layer_s + special_s
+
+
 def step(
     m: Machine, decodes: float, context: float, prompt: float = 0, start: float = 0, end: float = 0
 ) -> Step:
@@ -137,7 +144,10 @@ def step(
         )
         score_bytes = k.score_bytes * prefill_flops / w.head_pair_flops
         prefill_read_s = earlier_bytes / cache_bandwidth + score_bytes / bandwidth
-        prefill_math_s = prefill_flops / (half_flops * k.prefill_attention_share)
+        prefill_math_s = (
+            prefill_flops * w.prefill_absorbed / (half_flops * k.prefill_attention_share)
+        )
+        prefill_math_s = prefill_math_s + prompt * w.state_bytes * k.scan_flops / peaks.shader_flops
         attention_s = attention_s + prefill_read_s + prefill_math_s
         cache_bytes = cache_bytes + earlier_bytes
 
@@ -160,7 +170,7 @@ def step(
 
     # The host must launch every kernel of a step that has no CUDA graph.
     layers = w.blocks / 2
-    gpu_s = busy_s + layers * k.layer_s + w.expert_layers * k.expert_layer_s
+    gpu_s = busy_s + kernels_s(m)
     piecewise = where(tokens <= policy.graph_tokens, k.piecewise_share, 1)
     launched = where(prompt > 0, piecewise, decodes > policy.graph_sequences)
     launch_s = (layers * k.launch_s + w.expert_layers * k.expert_launch_s) / w.pp

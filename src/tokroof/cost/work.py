@@ -81,12 +81,16 @@ def count_work(deployment: Deployment) -> Work:
         window_pair_flops=pair_flops[1],
         head_pair_flops=all_pairs / heads if heads else 1,
         absorbed=absorbed / all_pairs if heads else 1,
+        prefill_absorbed=absorbed / all_pairs if heads and "own-kernels" in deployment.tags else 1,
         kv_heads=max(kv_heads, 1),
         state_bytes=state_bytes(deployment),
         activation_bytes=ACTIVATION_BYTES * (blocks * model.hidden + inner / tp),
         hidden_bytes=ACTIVATION_BYTES * model.hidden,
         blocks=blocks,
         expert_layers=sum(count for count, _ in model.expert_blocks),
+        complex_layers=sum(
+            g.count for g in model.groups if g.mixer and getattr(g.mixer, "latent", True)
+        ),
         tp=tp,
         pp=pp,
         ep=ep,

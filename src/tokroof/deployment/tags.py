@@ -41,6 +41,10 @@ def _device_tags(device: Device) -> set[str]:
         tags.add("shaders-only")
     if "Ultra" in device.name and device.vendor == "Apple":
         tags.add("two-die")
+    if device.capability in (8.9, 12.0):
+        tags.add("large-l2")
+    if device.vendor == "NVIDIA":
+        tags.add("nvidia")
     if device.kind == "consumer":
         tags.add("consumer")
     return tags
@@ -48,8 +52,8 @@ def _device_tags(device: Device) -> set[str]:
 
 def _format_tags(device: Device, weights: WeightFormat) -> set[str]:
     if weights.family == "float" or weights.bits >= 16:
-        return {"unquantised"}
-    tags = {"quantised", weights.name if weights.family == "bnb" else weights.family}
+        return {weights.name}
+    tags = {"quantised", weights.family, weights.name}
     if weights.family == "gguf" and ("_K" in weights.name or weights.name.startswith("IQ")):
         tags.add("k-quant")
     if weights.family in ("fp8", "int8", "nvfp4", "mxfp4", "marlin"):

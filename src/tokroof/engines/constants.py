@@ -37,6 +37,7 @@ class Coefficients:
     prefill_attention_share: float
     score_bytes: float
     state_passes: float
+    scan_flops: float
     activation_passes: float
     link_share: float
     link_latency_s: float
@@ -44,6 +45,7 @@ class Coefficients:
     pipeline_overlap: float
     layer_s: float
     expert_layer_s: float
+    mixer_layer_s: float
     step_s: float
     sequence_s: float
     launch_s: float

@@ -106,9 +106,10 @@ def serve_open(m: Machine, x: Lengths, rate: float, requests: float, poisson: fl
     counted = ops.where(endless, ops.max(QUEUE_RUN_S * rate, 10_000), requests)
     queue_s = ops.min(queue_s, 0.5 * counted**0.5 / max_rate)
     counted = ops.where(endless, QUEUE_RUN_S * rate, requests)
-    unplaced = ops.where(endless, counted, counted - max_running)
-    backlog_s = ops.max(unplaced / max_rate - counted / rate, 0)  # the last request's wait
-    queue_s = queue_s + backlog_s / 2 * backlog_s / (backlog_s + full.time_s)
+    # Past capacity, each request after the first batch waits a little longer than the one before.
+    unplaced = ops.max(ops.where(endless, counted, counted - max_running), 0)
+    backlog_s = unplaced * ops.max(1 / max_rate - 1 / rate, 0)  # the last request's wait
+    queue_s = queue_s + backlog_s / 2
 
     ttft_s = front_end_s(m, x) + lag_s + behind_prompts_s + own_s + queue_s
     last_s = own_s + tpot_s * (x.output - 1)
