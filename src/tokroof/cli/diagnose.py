@@ -1,0 +1,45 @@
+"""`tokroof diagnose`."""
+
+from typing import Annotated
+
+import typer
+
+from tokroof.cli.options import GpuOption, ModelArgument, SetupFlags, Text, option
+from tokroof.cli.output import ReportOutput
+from tokroof.cli.results import TypedLoad, read_flag
+from tokroof.deployment.args import parse_load
+from tokroof.diagnose.diagnosis import diagnose
+from tokroof.report.diagnose import diagnose_document
+from tokroof.units import parse_number
+
+
+def command(
+    model: ModelArgument,
+    gpu: GpuOption,
+    *,
+    tok_s: Annotated[
+        Text, option("X", "One user's speed; with --users, --rate or --batch, the total.")
+    ] = None,
+    results: Annotated[Text, option("FILE", "A benchmark's output; - to paste or pipe it.")] = None,
+    fail_if_slow: Annotated[
+        bool, typer.Option("--fail-if-slow", help="Exit with status 1 if it is slow.")
+    ] = False,
+    load: TypedLoad,
+    setup: SetupFlags,
+    out: ReportOutput,
+) -> None:
+    """Whether a measured speed is normal, and if it is slow, why.
+
+    It reads the output of tokroof bench, vllm bench serve, SGLang, guidellm, aiperf, llama-bench
+    and ollama run --verbose. Flags override what the file says.
+    """
+    result = diagnose(
+        model,
+        gpu,
+        parse_load(load),
+        setup,
+        tok_s=None if tok_s is None else parse_number(tok_s, "tok_s"),
+        results=None if results is None else read_flag(results, load),
+    )
+    failed = fail_if_slow and result.verdict == "slow"
+    out.show(result, diagnose_document(result), answer=result.fits and not failed)
