@@ -1,0 +1,78 @@
+"""`tokroof simulate`."""
+
+import sys
+from typing import Annotated
+
+from tokroof.cli.groups import Group
+from tokroof.cli.options import GpuOption, ModelArgument, SetupFlags, Text, load_flags, option
+from tokroof.cli.output import ReportOutput
+from tokroof.deployment.args import parse_load
+from tokroof.errors import InputError
+from tokroof.report.simulate import simulation_document
+from tokroof.simulate import SimulateOptions, simulate
+from tokroof.traces import Trace, read_trace
+from tokroof.units import flag, parse_count, parse_number, parse_seconds
+from tokroof.workload import Load
+
+_BAR = 30
+
+
+def _show_progress(done: int, total: int) -> None:
+    bar = f"[{'#' * (_BAR * done // total):{_BAR}}] {done:,} of {total:,} requests"
+    print(f"\r{bar if done < total else ' ' * len(bar)}\r", end="", file=sys.stderr, flush=True)
+
+
+def _flags(
+    replicas: Annotated[Text, option("N", "Replicas that share the load. Default: 1.")] = None,
+    lengths: Annotated[Text, option("KIND", "fixed (default), uniform or lognormal.")] = None,
+    spread: Annotated[
+        Text, option("SHARE", "Of the mean: uniform's half-width (0.5), lognormal's deviation (1).")
+    ] = None,
+    seed: Annotated[Text, option("N", "For arrivals and lengths. Default: 0.")] = None,
+    ttft: Annotated[Text, option("TIME", "Limit for goodput, such as 500ms.")] = None,
+    tpot: Annotated[Text, option("TIME", "Limit for goodput, such as 40ms.")] = None,
+) -> SimulateOptions:
+    return SimulateOptions(
+        replicas=1 if replicas is None else parse_count(replicas, "replicas"),
+        lengths="fixed" if lengths is None else lengths.strip().lower(),
+        spread=None if spread is None else parse_number(spread, "spread"),
+        seed=0 if seed is None else parse_count(seed, "seed"),
+        ttft_limit_s=None if ttft is None else parse_seconds(ttft, "ttft"),
+        tpot_limit_s=None if tpot is None else parse_seconds(tpot, "tpot"),
+        progress=_show_progress if sys.stderr.isatty() else None,
+    )
+
+
+def _traffic(typed: dict[str, Text], trace: Text, speedup: Text) -> Load | Trace:
+    load = parse_load(typed)
+    if trace is None:
+        if speedup is not None:
+            raise InputError("--speedup needs --trace FILE; or raise --rate.", field="speedup")
+        return load
+    for name, text in typed.items():
+        if text is not None and name not in ("requests", "prefix_hit"):
+            raise InputError(f"A trace has its own times and lengths; drop {flag(name)}.")
+    return read_trace(
+        trace,
+        1 if speedup is None else parse_number(speedup.lower().removesuffix("x"), "speedup"),
+        requests=load.requests,
+        prefix_hit=None if typed["prefix_hit"] is None else load.prefix_hit,
+    )
+
+
+def command(
+    model: ModelArgument,
+    gpu: GpuOption,
+    *,
+    trace: Annotated[
+        Text, option("FILE", "Replay an Azure, BurstGPT, Mooncake, CSV or JSON Lines trace.")
+    ] = None,
+    speedup: Annotated[Text, option("X", "Play the trace this many times as fast.")] = None,
+    load: Annotated[dict[str, Text], Group(load_flags, raw=True)],
+    options: Annotated[SimulateOptions, Group(_flags)],
+    setup: SetupFlags,
+    out: ReportOutput,
+) -> None:
+    """Latency percentiles under a load or a recorded trace. --csv prints the timeline."""
+    result = simulate(model, gpu, _traffic(load, trace, speedup), setup, options=options)
+    out.show(result, simulation_document(result), answer=result.failed < result.requests)

@@ -1,0 +1,85 @@
+"""A simulation in words."""
+
+from tokroof.metrics import Stats
+from tokroof.ranges import BASES
+from tokroof.report.document import Block, Document, Grid, Text, footnotes
+from tokroof.report.estimate import fix_blocks, hardware, price_source, shortfall, software
+from tokroof.report.export import to_data
+from tokroof.simulate import Simulation
+from tokroof.units import plural, show_ms, show_number, show_usd
+
+_PERIODS = 6
+
+
+def _latency(label: str, stats: Stats) -> list[str]:
+    return [label, *map(show_ms, (stats.mean, stats.p50, stats.p90, stats.p99))]
+
+
+def _facts(s: Simulation) -> list[list[str]]:
+    speed = f"{show_number(s.total_tok_s)} tok/s, {show_number(s.requests_per_s)} requests/s"
+    facts = [
+        ["Requests", f"{s.requests:,} in {show_ms(s.duration_s * 1e3)}; {s.failed:,} failed"],
+        ["All users together", speed],
+    ]
+    if s.within_target is not None:
+        limits = {"first token": s.options.ttft_limit_s, "each token": s.options.tpot_limit_s}
+        target = " and ".join(f"{name} in {show_ms(t * 1e3)}" for name, t in limits.items() if t)
+        met = f"{int(s.within_target * 1000) / 10:g}% had the {target}".replace("the each", "each")
+        facts.append(["Goodput", f"{show_number(s.goodput_per_s or 0)} requests/s; {met}"])
+    peaks = f"{s.peak_queued:,} queued, cache {s.peak_cache_use:.0%} full"
+    facts.append(["A replica at worst", peaks])
+    if s.preemptions:
+        facts.append(["Preemptions", f"{s.preemptions:,}; {s.recomputed_tokens:,} tokens redone"])
+    if s.usd_per_hour is None or s.usd_per_million_tokens is None:
+        facts.append(["Cost", "no rental price is known; give one with --price"])
+    else:
+        each = f"{show_usd(s.usd_per_million_tokens)} a million output tokens"
+        hourly = f"{show_usd(s.usd_per_hour)} an hour ({price_source(s.price)})"
+        facts.append(["Cost", f"{each}, at {hourly}"])
+    return [*facts, ["Step times rest on", BASES[s.basis or "extrapolated"]]]
+
+
+def _over_time(s: Simulation) -> Grid:
+    """The timeline's means over a few periods."""
+    size = -(-len(s.timeline) // _PERIODS) or 1
+    periods = [s.timeline[start : start + size] for start in range(0, len(s.timeline), size)]
+
+    def means(name: str) -> list[float]:
+        return [sum(getattr(at, name) for at in period) / len(period) for period in periods]
+
+    rows = [
+        ["Queued", *(f"{mean:,.1f}" for mean in means("queued"))],
+        ["Running", *(f"{mean:,.1f}" for mean in means("running"))],
+        ["Cache use", *(f"{mean:.0%}" for mean in means("cache_use"))],
+    ]
+    return Grid(["Mean from", *(show_ms(period[0].time_s * 1e3) for period in periods)], rows)
+
+
+def simulation_document(s: Simulation) -> Document:
+    """The answer of `simulate`. Its records are the timeline."""
+    e = s.estimate
+    replicas = f"{s.replicas:,} replicas of " if s.replicas > 1 else ""
+    title = f"{s.model} on {replicas}{hardware(e)}: {s.load.describe()}"
+    blocks: list[Block] = [Text(software(e))]
+    if not s.fits:
+        blocks += [Text("Doesn't fit", "heading"), Text(shortfall(e)), *fix_blocks(e)]
+    elif s.failed == s.requests:
+        blocks.append(Text("No request succeeded."))
+    else:
+        latencies = {
+            "Time to first token": s.ttft_ms,
+            "Time per token": s.tpot_ms,
+            "Whole reply": s.e2e_ms,
+        }
+        rows = [_latency(label, stats) for label, stats in latencies.items() if stats]
+        blocks += [
+            Grid(["", "Mean", "p50", "p90", "p99"], rows),
+            Grid([], _facts(s), "ll"),
+            _over_time(s),
+        ]
+    limits = (
+        f"Run with: context up to {s.max_context:,} tokens, {plural(s.max_seqs, 'request')} and "
+        f"{s.token_budget:,} tokens a step at most, memory share {s.memory_fraction:.2f}."
+    )
+    notes = [limits, *s.notes] if s.fits else e.notes
+    return Document(title, blocks + footnotes(notes, s.warnings), to_data(s.timeline))
