@@ -1,0 +1,133 @@
+"""Whether a number of replicas meets the target, and the fewest that do."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tokroof.cost.assemble import assemble
+from tokroof.deployment.resolve import Deployment
+from tokroof.plan.request import Target
+from tokroof.predict import Estimate, predict
+from tokroof.serving.arrivals import serve
+from tokroof.serving.steady import Served
+from tokroof.workload import MAX_USERS, Load
+
+_IDLE_RATE = 1e-6
+_MOST_TIMES_LEAST, _MOST_REPLICAS = 16, 64  # past both, more replicas are no sensible answer
+
+
+@functools.lru_cache(maxsize=32768)
+def _served(d: Deployment, load: Load) -> Served:
+    return serve(assemble(d, load).machine, load)
+
+
+@functools.lru_cache(maxsize=4096)
+def _resized(load: Load, amount: float) -> Load:
+    if load.rate:
+        return dataclasses.replace(load, rate=min(max(amount, _IDLE_RATE), MAX_USERS))
+    return dataclasses.replace(load, users=min(max(math.ceil(amount), 1), MAX_USERS))
+
+
+@dataclass(frozen=True)
+class Judge:
+    """A load and its target. An amount of load is a rate or a number of users."""
+
+    load: Load
+    target: Target
+
+    @property
+    def asked(self) -> float:
+        return self.load.rate or self.load.users or 1
+
+    @property
+    def padded(self) -> float:
+        """The asked load with its headroom. Part of a user is none."""
+        amount = self.asked * (1 + self.target.headroom)
+        return amount if self.load.rate else math.floor(amount + 1e-9)
+
+    def share(self, replicas: int) -> Load:
+        """The busiest replica's part of the asked load."""
+        return _resized(self.load, self.asked / replicas)
+
+    def served(self, d: Deployment, amount: float) -> Served | None:
+        """One replica's means under this much load; None where it falls behind or users queue."""
+        load = _resized(self.load, amount)
+        served = _served(d, load)
+        keeps_up = load.rate < served.max_rate if load.rate else served.queued <= 0
+        return served if keeps_up else None
+
+    def holds(self, d: Deployment, amount: float) -> bool:
+        """Whether one replica's means meet the target under this much load."""
+        served = self.served(d, amount)
+        return bool(served and self.target.excess(served.ttft_s * 1e3, served.tpot_s * 1e3) <= 1)
+
+    def idle(self, d: Deployment) -> Served:
+        """A request that has the replica to itself, which no number of replicas improves on."""
+        return _served(d, _resized(self.load, 0))
+
+    def capacity(self, d: Deployment) -> float:
+        """The most load that one replica keeps up with, whatever the latency."""
+        idle = self.idle(d)
+        return idle.max_rate if self.load.rate else math.floor(idle.max_running)
+
+    def least_replicas(self, d: Deployment) -> int:
+        """The fewest that keep up with the load and its headroom."""
+        return math.ceil(self.padded / self.capacity(d))
+
+    def holds_at_worst(self, e: Estimate, ttft_ms: float, tpot_ms: float) -> bool:
+        """Whether these latencies meet the target if the replica is as slow as its ranges allow."""
+        ttft, tpot = (e.ranges[name][1] / getattr(e, name) for name in ("ttft_ms", "tpot_ms"))
+        keeps_up = not e.rate or e.rate * tpot < (e.max_rate or 0)
+        return keeps_up and self.target.excess(ttft_ms * ttft, tpot_ms * tpot) <= 1
+
+    def meets_in_the_mean(self, d: Deployment, replicas: int, wary: bool) -> bool:
+        """Whether the closed form meets the target, at the asked load and with the headroom."""
+        if not (self.holds(d, self.padded / replicas) and self.holds(d, self.asked / replicas)):
+            return False
+        if not wary:
+            return True
+        e = predict(d, self.share(replicas))
+        return self.holds_at_worst(e, e.ttft_ms or 0, e.tpot_ms or 0)
+
+    def meets(self, d: Deployment, replicas: int, wary: bool) -> bool:
+        """The whole test."""
+        return self.meets_in_the_mean(d, replicas, wary)
+
+    def ladder(self, d: Deployment, wary: bool) -> Iterator[tuple[int, bool]]:
+        """Rising bounds on the fewest replicas, each with whether it is the answer.
+
+        Which count is tried next never depends on the target, only on the verdicts so far. So a
+        looser target can't need more replicas, even where latency isn't monotone in load.
+        """
+        idle = self.idle(d)
+        if self.target.excess(idle.ttft_s * 1e3, idle.tpot_s * 1e3) > 1:
+            return
+        low = high = self.least_replicas(d)
+        most = max(_MOST_TIMES_LEAST * low, _MOST_REPLICAS)
+        while True:
+            yield low, False
+            if self.meets(d, high, wary):
+                break
+            if high >= most or (not self.load.rate and high >= self.padded):
+                return
+            low, high = high + 1, high + max(high // 8, 1)
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (low, middle) if self.meets(d, middle, wary) else (middle + 1, high)
+        yield high, True
+
+    def max_load(self, d: Deployment, replicas: int) -> float:
+        """The load past which replicas that meet the target stop meeting it."""
+        if self.load.rate:
+            low, high = self.padded / replicas, self.capacity(d)
+            while high > 1.01 * low:
+                middle = math.sqrt(low * high)
+                low, high = (middle, high) if self.holds(d, middle) else (low, middle)
+        else:
+            low, high = math.ceil(self.padded / replicas), self.capacity(d)
+            while low < high:
+                middle = (low + high + 1) // 2
+                low, high = (middle, high) if self.holds(d, middle) else (low, middle - 1)
+        return low * replicas
