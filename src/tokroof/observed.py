@@ -1,6 +1,7 @@
 """From benchmark results and a user's flags to one deployment and its measured loads."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +20,7 @@ from tokroof.hardware.catalog import find_device, load_device
 from tokroof.hardware.device import Device
 from tokroof.models.load import load_model
 from tokroof.models.shape import Model
+from tokroof.predict import Estimate
 from tokroof.units import flag, plural, show_number
 from tokroof.workload import Load
 
@@ -53,6 +55,17 @@ class Observed:
     points: tuple[Observation, ...]
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+
+
+def half_range(e: Estimate, metric: str) -> float:
+    """The log of the 80% range's factor, from its slow end, which no roofline cuts."""
+    low, high = e.ranges[metric]
+    return abs(log_slower(metric, high if metric.endswith("_ms") else low, getattr(e, metric)))
+
+
+def log_slower(metric: str, measured: float, expected: float) -> float:
+    """How much slower than expected, in natural log."""
+    return math.log(measured / expected if metric.endswith("_ms") else expected / measured)
 
 
 def observe(

@@ -149,9 +149,13 @@ def _speeds(
     basis = "extrapolated" if load.prefix_hit else ranges.basis(d, ranges.shipped_evidence())
     regime = ranges.traits(d, load, served, decode.overhead_s / decode.total_s, basis)
     own = dict(d.profile.ranges) if _is_calibrated(d) and d.profile else {}
+    near = bool(own and d.profile and d.profile.covers(load, served.running + served.queued))
+    if own and not near:
+        warnings.append("This load is far from the profile's, so the ranges aren't narrowed here.")
     spans = {}
     for metric, value in (("ttft_ms", ttft_ms), ("tpot_ms", tpot_ms), ("total_tok_s", total)):
-        factor = own.get(metric) or ranges.shipped_spread(metric, regime)
+        shipped = ranges.shipped_spread(metric, regime)
+        factor = own.get(metric, shipped) if near else max(own.get(metric, 1), shipped)
         spans[metric] = value / factor, value * factor
     # No range reaches past the roofline.
     fastest_ms = min(least_token_s(m, x.context) * 1e3, tpot_ms)
@@ -182,8 +186,9 @@ def _speeds(
 def _is_calibrated(d: Deployment) -> bool:
     """Whether the profile was fitted to this very deployment, so that its ranges hold."""
     p = d.profile
-    ours = (d.model.name.lower(), d.weights.name, d.layout.gpus)
-    return p is not None and (p.model.lower(), p.weights or d.weights.name, p.gpu_count) == ours
+    if p is None or p.weights.lower() not in ("", d.weights.name.lower()):
+        return False
+    return (p.model.lower(), p.gpu_count) == (d.model.name.lower(), d.layout.gpus)
 
 
 def _remark_on_setup(

@@ -11,8 +11,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 from tokroof.diagnose.faults import FAULTS, Fault
-from tokroof.diagnose.verdict import SPEEDS, half_range, log_slower
-from tokroof.observed import Observation
+from tokroof.diagnose.verdict import SPEEDS
+from tokroof.observed import Observation, half_range, log_slower
 from tokroof.predict import Estimate, predict
 
 _Z80 = 1.2816  # standard deviations in half of an 80% range

@@ -8,7 +8,7 @@ from typing import Literal
 
 from tokroof.deployment.resolve import Deployment
 from tokroof.diagnose.roofline import is_impossible, limit_tok_s
-from tokroof.observed import Observation
+from tokroof.observed import Observation, half_range, log_slower
 from tokroof.predict import Estimate, predict
 from tokroof.workload import Load
 
@@ -40,17 +40,6 @@ class CheckedPoint:
     slowness: dict[str, float] = field(repr=False)  # by metric; past 1 is slow, below -1 fast
     load: Load = field(repr=False)
     estimate: Estimate = field(repr=False, compare=False)
-
-
-def half_range(e: Estimate, metric: str) -> float:
-    """The log of the 80% range's factor, from its slow end, which no roofline cuts."""
-    low, high = e.ranges[metric]
-    return abs(log_slower(metric, high if metric.endswith("_ms") else low, getattr(e, metric)))
-
-
-def log_slower(metric: str, measured: float, expected: float) -> float:
-    """How much slower than expected, in natural log."""
-    return math.log(measured / expected if metric.endswith("_ms") else expected / measured)
 
 
 def _word(slowness: Sequence[float]) -> Verdict | None:

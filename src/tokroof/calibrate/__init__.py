@@ -1,0 +1,1 @@
+"""Fitting the predictor to one server."""

@@ -1,0 +1,46 @@
+"""`tokroof calibrate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from tokroof.cli.groups import Group
+from tokroof.cli.options import GpuOption, ModelArgument, Text, option, setup_flags
+from tokroof.cli.output import TableOutput
+from tokroof.cli.results import TypedLoad, read_flag
+from tokroof.deployment.args import parse_load
+from tokroof.deployment.setup import Setup
+from tokroof.errors import InputError
+from tokroof.files import check_writable
+
+
+def command(
+    model: ModelArgument,
+    gpu: GpuOption,
+    *,
+    results: Annotated[
+        list[str], option("FILE", "A benchmark's output; - to paste or pipe it. May repeat.")
+    ],
+    out: Annotated[Text, option("PROFILE", "Where to save the profile, as TOML.")] = None,
+    load: TypedLoad,
+    setup: Annotated[Setup, Group(setup_flags, without=("profile", "price", "prices"))],
+    shown: TableOutput,
+) -> None:
+    """Fit the predictor to your own server, for other commands' --profile.
+
+    It reads the same results as diagnose. Flags override what the files say.
+    """
+    # numpy is slow to import, and --help loads this module.
+    from tokroof.calibrate.calibration import calibrate
+    from tokroof.report.calibrate import calibrate_document
+
+    if out is not None:
+        check_writable(out)
+    files = [read_flag(path, load) for path in results]
+    if out is not None and Path(out).expanduser().resolve() in (
+        Path(p).expanduser().resolve() for p in results
+    ):
+        raise InputError(f"--out would overwrite the results in {out}; name another file.")
+    result = calibrate(model, gpu, files, parse_load(load), setup)
+    if out is not None:
+        result.profile.save(out)
+    shown.show(result, calibrate_document(result, out))
