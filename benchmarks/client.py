@@ -7,7 +7,9 @@ scripts/install_engines.sh). Every server is started here, on loopback. Needs Li
 """
 
 import argparse
+import gc
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -23,7 +25,7 @@ from real_engines import SMOL_ALIAS, SMOL_REPOSITORY, serving_llama
 from tokroof.bench.results import read_results
 
 TTFT_MS, TPOT_MS = 200, 20
-USERS, REQUESTS, INPUT, OUTPUT = 2, 8, 64, 32  # on the real server
+REQUESTS, INPUT, OUTPUT = 8, 64, 32  # on the real server
 METRICS = "ttft_ms", "tpot_ms", "total_tok_s"
 
 
@@ -48,9 +50,9 @@ def tokroof(url, flags):
         return run(command, result)
 
 
-def aiperf(program, url):
+def aiperf(program, url, users):
     flags = f"""profile --model {SMOL_ALIAS} --tokenizer {SMOL_REPOSITORY} --url {url} --streaming
-        --endpoint-type completions --concurrency {USERS} --request-count {REQUESTS} --isl {INPUT}
+        --endpoint-type completions --concurrency {users} --request-count {REQUESTS} --isl {INPUT}
         --osl {OUTPUT} --warmup-request-count 1 --use-server-token-count --artifact-dir .
         --extra-inputs ignore_eos:true --extra-inputs cache_prompt:false
         --extra-inputs temperature:0 --connection-reuse-strategy never --workers-max 1
@@ -78,45 +80,60 @@ def against_the_mock(repeats):
         )
 
 
-def beside_aiperf(program, repeats):
-    print(f"\nllama-server, {USERS} users, {INPUT} tokens in, {OUTPUT} out. Target: within 5%.")
-    print("client   tokens in  TTFT ms  TPOT ms  total tok/s  CPU s  wall s")
-    flags = f"--users {USERS} --requests {REQUESTS} --input {INPUT} --output {OUTPUT}"
-    points = {"tokroof": [], "aiperf": []}
-    with serving_llama() as url:
+def servers_own(log, users):
+    """TTFT, TPOT and total tok/s of the latest run, from llama-server's clock."""
+    text = log.read_text(errors="replace")
+    prompt_ms, decode_ms = (
+        fmean(map(float, re.findall(rf"{label} time = +([\d.]+) ms", text)[-REQUESTS:]))
+        for label in ("prompt eval", "(?<!prompt) eval")
+    )
+    return prompt_ms, decode_ms / (OUTPUT - 1), 1e3 * users * OUTPUT / (prompt_ms + decode_ms)
+
+
+def beside_aiperf(program, users, repeats, log):
+    print(f"\nllama-server, {users} at once, {INPUT} tokens in, {OUTPUT} out. Target: within 5%.")
+    print("A shared CPU's speed drifts, so each figure is also given over the server's own.")
+    print(f"{'client':8}{'TTFT ms':>16}{'TPOT ms':>16}{'total tok/s':>16}  CPU s  wall s")
+    flags = f"--users {users} --requests {REQUESTS} --input {INPUT} --output {OUTPUT}"
+    raw, relative = ({"tokroof": [], "aiperf": []} for _ in range(2))
+    with serving_llama(log) as url:
         for repeat in range(repeats):
-            for name in sorted(points, reverse=repeat % 2):  # so that drift favours neither
+            for name in sorted(raw, reverse=repeat % 2):  # so that drift favours neither
                 measured, cpu_s, wall_s = (
-                    aiperf(program, url)
+                    aiperf(program, url, users)
                     if name == "aiperf"
                     else tokroof(url, f"{flags} --endpoint completions")
                 )
-                (point,) = measured.points
-                points[name].append(point)
-                print(
-                    f"{name:8} {point.input_tokens:9.1f} {point.ttft_ms:8.1f} {point.tpot_ms:8.2f} "
-                    f"{point.total_tok_s:12.2f} {cpu_s:6.1f} {wall_s:7.1f}",
-                    flush=True,
-                )
-    for metric in METRICS:
-        ours, theirs = ([getattr(point, metric) for point in points[name]] for name in points)
-        spread = max(max(runs) / min(runs) for runs in (ours, theirs)) - 1
-        print(
-            f"{metric}: medians differ by {median(ours) / median(theirs) - 1:+.1%}; "
-            f"one client's runs, by up to {spread:.0%}"
-        )
+                figures = [getattr(measured.points[0], metric) for metric in METRICS]
+                ratios = [a / b for a, b in zip(figures, servers_own(log, users), strict=True)]
+                raw[name].append(figures)
+                relative[name].append(ratios)
+                cells = (f"{a:8.1f} ({b:.3f})" for a, b in zip(figures, ratios, strict=True))
+                print(f"{name:8}{''.join(cells)}{cpu_s:7.1f}{wall_s:8.1f}", flush=True)
+    for title, runs in (("as measured", raw), ("over the server's own", relative)):
+        print(f"tokroof's median against aiperf's, {title}:")
+        for index, metric in enumerate(METRICS):
+            ours, theirs = ([figures[index] for figures in runs[name]] for name in runs)
+            spread = max(max(values) / min(values) for values in (ours, theirs)) - 1
+            gap = median(ours) / median(theirs) - 1
+            print(f"  {metric:12}{gap:+7.1%}   (one client's runs differ by up to {spread:.0%})")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--aiperf", type=Path, help="aiperf's program, in its own environment")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
+    gc.disable()  # its pauses would make the mock late
     os.environ["TOKROOF_API_KEY"] = ""
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
     against_the_mock(arguments.repeats)
     if arguments.aiperf:
-        beside_aiperf(arguments.aiperf.absolute(), arguments.repeats)
+        with tempfile.TemporaryDirectory() as folder:
+            # With 2, TTFT also depends on whether the prompts happen to share a batch.
+            for users in (1, 2):
+                program, log = arguments.aiperf.absolute(), Path(folder) / "log"
+                beside_aiperf(program, users, arguments.repeats, log)
     print(f"Load at the end: {os.getloadavg()[0]:.1f}")
 
 

@@ -36,9 +36,9 @@ def _answers(port, path):
 
 
 @contextlib.contextmanager
-def serving(command, port, health="/health", *, env=None, timeout_s=120):
+def serving(command, port, health="/health", *, env=None, timeout_s=120, log_path=None):
     """Run a server that listens on `port`, and yield its URL once `health` answers 200."""
-    with tempfile.TemporaryFile() as log:
+    with log_path.open("w+b") if log_path else tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
             [str(part) for part in command],
             env=os.environ | (env or {}),
@@ -106,11 +106,12 @@ def q8_gguf():
     return _cached("smollm2-135m-q8_0.gguf", write)
 
 
-def serving_llama():
+def serving_llama(log_path=None):
     """llama-server with the Q8_0 model: one thread, 4 slots of 1,024 tokens, and /metrics."""
     program, port = _installed("llama", "llama-server") / "llama-server", free_port()
     flags = f"--host 127.0.0.1 --port {port} -c 4096 -np 4 -t 1 --metrics --offline --cache-ram 0"
-    return serving([program, "-m", q8_gguf(), "--alias", SMOL_ALIAS, *flags.split()], port)
+    command = [program, "-m", q8_gguf(), "--alias", SMOL_ALIAS, *flags.split()]
+    return serving(command, port, log_path=log_path)
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""Other tools' results. Expected values are the files' own figures, converted apart from the code."""
+"""Other tools' results. Expected values are worked out from the files' own figures."""
 
 import json
 import math

@@ -15,6 +15,7 @@ from tokroof.units import MIB, show_bytes
 MAX_FILE_BYTES = 256 * MIB  # guidellm keeps every prompt and reply
 MAX_OBJECTS = 200_000
 MAX_LINES = 500_000
+MAX_LINE_LENGTH = 20_000  # a longer one's start is a progress bar or a prompt, and is passed over
 
 _ANSI = re.compile(r"\x1b(?:\[[0-?]{0,30}[ -/]{0,3}[@-~]|\][^\x07\x1b\n]{0,300}(?:\x07|\x1b\\))")
 _OBJECT = re.compile(r'\{\s{0,200}"')
@@ -79,6 +80,7 @@ def parse_results(text: str, name: str) -> Measurements:
             f"{name} is over {show_bytes(MAX_TEXT_BYTES)} or {MAX_LINES:,} lines of text; "
             "cut it down to the results."
         )
+    rest = "\n".join(line[-MAX_LINE_LENGTH:] for line in rest.split("\n"))
     for read in _TEXT_READERS:
         read(rest, found)
     if not found.tools:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tokroof.bench.measurements import Point
 from tokroof.errors import InputError
-from tokroof.tables import Table
+from tokroof.tables import Table, column_key
 
 MAX_POINTS = 10_000
 _NOT_STATED = {"", "none", "null", "n/a", "not set", "not"}
@@ -123,10 +123,12 @@ class Findings:
     def tables(self, text: str, needs: tuple[str, ...]) -> Iterator[Table]:
         """Each delimited table, from a line that names these columns to the next such."""
         lines = text.split("\n")
+        keys = set(map(column_key, needs))
         starts = [
             index
-            for index, line in enumerate(map(str.lower, lines))
-            if needs[0] in line and set(needs) <= set(re.split(r"\W+", line))
+            for index, line in enumerate(lines)
+            if needs[0][:3] in line.lower()  # a cheap test first
+            and keys <= set(map(column_key, re.split(r"[,;\t|]", line)))
         ]
         for start, end in zip(starts, [*starts[1:], None], strict=False):
             name = f"{self.name} (the table from line {start + 1})" if start else self.name

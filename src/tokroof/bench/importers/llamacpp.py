@@ -63,7 +63,7 @@ def _setup(row: Fields) -> Setup:
     else:
         count = len(gpus) or None
     build, size = row.count("build_number") or 0, row.positive("model_size")
-    flash = (row.text("flash_attn") or "").lower()
+    flash = (row.text("flash_attn") or "").lower().removesuffix(".0")
     flags = " ".join(f"{key}={value}" for key in _OTHER_FLAGS if (value := row.text(key)))
     return Setup(
         model=re.split(r"[/\\]", row.text("model_filename") or label)[-1] or None,
@@ -136,21 +136,19 @@ def _as_json(row: Fields) -> Fields:
 def _is_row(cells: list[str], titles: list[str]) -> bool:
     """Logs and other tables have bars too."""
     if "test" in titles:
-        return any(re.match(r"(pp|tg) ?\d", cell, re.I) for cell in cells)
+        return any(re.match(r"(pp|tg) ?\d", cell, re.I) for cell in cells if cell)
     return sum(cell.isdecimal() for cell in cells) >= 3
 
 
 def _markdown_rows(text: str, found: Findings) -> Iterator[Fields]:
     """Rows by title, with the GPUs logged above them. After a table, its `build_number` alone."""
     titles: list[str] = []
-    closed = True  # rows end with a bar
     gpus: dict[str, str] = {}
     for number, line in enumerate(text.split("\n"), start=1):
-        cells = [cell.strip() for cell in line.strip().removesuffix("|").split("|")]
+        *cells, after = map(str.strip, line.split("|"))
         keys = [column_key(cell) for cell in cells] if "t/s" in line.lower() else []
         if {"model", "test", "ts"} <= set(keys) or {"pp", "tg", "b", "stgts"} <= set(keys):
             titles = keys[keys.index("model" if "model" in keys else "pp") :]
-            closed = line.rstrip().endswith("|")
             if titles.count("ts") > 1:  # the tensor split's title is also `ts`
                 titles[titles.index("ts")] = "tensor_split"
         elif device := _DEVICE.search(line):
@@ -159,10 +157,10 @@ def _markdown_rows(text: str, found: Findings) -> Iterator[Fields]:
         elif build := _BUILD.search(line):
             yield found.at_line({"build_number": build[1]}, number)
             gpus = {}
-        elif titles and len(cells) > 1 and _is_row(cells, titles):
+        elif titles and cells and _is_row([*cells, after], titles):
             # Counted from the right, since a log's prefix may hold a bar of its own.
             row = found.at_line(dict(zip(titles[::-1], cells[::-1], strict=False)), number)
-            if len(cells) < len(titles) or line.rstrip().endswith("|") != closed:
+            if len(cells) < len(titles) or not (row.data[titles[0]] and row.data[titles[-1]]):
                 raise row.error("the row is cut or wrapped; paste each row on one line.")
             row.data["gpu_info"] = ", ".join(gpus.values())
             yield row
@@ -176,18 +174,18 @@ def read_text(text: str, found: Findings) -> None:
             read_json(_as_json(row), found)
         elif "pp" in row.data:
             _read_batched(row, found)
-        else:
+        elif unversioned < len(found.points):
             if version := _setup(row).engine_version:
                 found.points[unversioned:] = (
                     replace(point, setup=replace(point.setup, engine_version=version))
                     for point in found.points[unversioned:]
                 )
             unversioned = len(found.points)
-    for table in found.tables(text, ("avg_ts", "n_prompt", "n_gen")):
+    for table in found.tables(text, ("avg_ts", "model_type")):
         for line in table:
-            if sum(map(bool, line.cells)) > 4:  # fewer make a line of a log or a shell's prompt
+            if line.text("model_type"):  # others are a log's lines or a spreadsheet's totals
                 data: dict[str, object] = {
-                    key.strip().lower(): line.text(key) for key in table.header
+                    "_".join(key.lower().split()): line.text(key) for key in table.header
                 }
                 data |= {key: line.number(key, whole=True) for key in _COUNTS}
                 data["avg_ts"] = line.number("avg_ts")
