@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tokroof.plan.cheapest import Choice
+from tokroof.plan.judge import Judge
 from tokroof.plan.question import Question
 from tokroof.plan.result import Candidate
 
@@ -46,7 +47,7 @@ def list_candidates(question: Question, chosen: Sequence[Choice]) -> tuple[Candi
                 usd_per_hour=usd,
                 ttft_ms=served.ttft_s * 1e3,
                 tpot_ms=served.tpot_s * 1e3,
-                meets=judge.meets_in_the_mean(d, c.replicas, c.variant.wary),
+                meets=c in chosen or Judge.meets(judge, c.variant, d, c.replicas),
                 frontier=served.tpot_s < fastest_s,
                 option=c in chosen,
             )

@@ -1,6 +1,7 @@
 """The search itself: always work on whatever could still be cheapest."""
 
 import heapq
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -23,7 +24,10 @@ class Choice(NamedTuple):
 
 
 def cheapest_first(
-    variants: Sequence[Variant], judge: Judge, budget: float | None = None
+    variants: Sequence[Variant],
+    judge: Judge,
+    budget: float | None = None,
+    under_usd: float = math.inf,
 ) -> Iterator[Choice]:
     """The cheapest choice of each GPU type that meets the target, cheapest first.
 
@@ -35,7 +39,7 @@ def cheapest_first(
     heapq.heapify(heap)
     ladders: dict[int, Iterator[tuple[int, bool]]] = {}
     answered = set()
-    while heap:
+    while heap and heap[0][0] < under_usd:
         _, index, replicas, final = heapq.heappop(heap)
         variant = variants[index]
         offer = variant.offer
@@ -48,7 +52,7 @@ def cheapest_first(
             yield Choice(variant, d, replicas)
             continue
         if index not in ladders:
-            ladders[index] = judge.ladder(d, variant.wary)
+            ladders[index] = judge.ladder(variant, d)
         if rung := next(ladders[index], None):
             heapq.heappush(heap, (offer.bill(rung[0]).usd_per_hour, index, *rung))
 

@@ -30,6 +30,7 @@ def describe(choice: Choice, judge: Judge, options: PlanOptions) -> Option:
         started = None
     ttft_ms, tpot_ms, total = e.ttft_ms or 0, e.tpot_ms or 0, (e.total_tok_s or 0) * replicas
     max_load, price = judge.max_load(d, replicas), bill.price
+    tail = judge.simulated(d, replicas)
     hours = HOURS_PER_MONTH * (options.buy.utilisation if options.buy else 1)
     most_tok_s = replicas * _tok_s(judge, d, max_load / replicas)
     return Option(
@@ -63,10 +64,12 @@ def describe(choice: Choice, judge: Judge, options: PlanOptions) -> Option:
         user_tok_s=e.user_tok_s or 0,
         total_tok_s=total,
         ranges=e.ranges,
-        simulated=None,
+        simulated=tail,
         max_load=max_load,
         headroom=max_load / judge.asked - 1,
-        holds_at_worst=judge.holds_at_worst(e, ttft_ms, tpot_ms),
+        holds_at_worst=judge.holds_at_worst(
+            e, *((tail.ttft_ms, tail.tpot_ms) if tail else (ttft_ms, tpot_ms))
+        ),
         tokens_per_joule=e.tokens_per_joule,
         break_even=options.api
         and _break_even(options.api, e, bill.usd_per_hour, hours, total, most_tok_s),

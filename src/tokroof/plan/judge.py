@@ -5,28 +5,32 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 from tokroof.cost.assemble import assemble
 from tokroof.deployment.resolve import Deployment
 from tokroof.plan.request import Target
+from tokroof.plan.result import Simulated
+from tokroof.plan.variants import Variant
 from tokroof.predict import Estimate, predict
 from tokroof.serving.arrivals import serve
 from tokroof.serving.steady import Served
 from tokroof.workload import MAX_USERS, Load
 
-_IDLE_RATE = 1e-6
+_LEAST_RATE = 1e-6
 _MOST_TIMES_LEAST, _MOST_REPLICAS = 16, 64  # past both, more replicas are no sensible answer
 
 
 @functools.lru_cache(maxsize=32768)
-def _served(d: Deployment, load: Load) -> Served:
+def means(d: Deployment, load: Load) -> Served:
+    """`predict`'s core, without the cost of building an estimate."""
     return serve(assemble(d, load).machine, load)
 
 
 @functools.lru_cache(maxsize=4096)
 def _resized(load: Load, amount: float) -> Load:
     if load.rate:
-        return dataclasses.replace(load, rate=min(max(amount, _IDLE_RATE), MAX_USERS))
+        return dataclasses.replace(load, rate=min(max(amount, _LEAST_RATE), MAX_USERS))
     return dataclasses.replace(load, users=min(max(math.ceil(amount), 1), MAX_USERS))
 
 
@@ -36,6 +40,7 @@ class Judge:
 
     load: Load
     target: Target
+    growth: ClassVar[int] = 8  # the counts tried grow by one in this many, before a bisection
 
     @property
     def asked(self) -> float:
@@ -47,14 +52,22 @@ class Judge:
         amount = self.asked * (1 + self.target.headroom)
         return amount if self.load.rate else math.floor(amount + 1e-9)
 
+    @functools.cached_property
+    def _alone(self) -> Load:
+        return dataclasses.replace(self.load, rate=None, users=1)
+
+    def resized(self, amount: float) -> Load:
+        """The same lengths at this amount of load."""
+        return _resized(self.load, amount)
+
     def share(self, replicas: int) -> Load:
         """The busiest replica's part of the asked load."""
-        return _resized(self.load, self.asked / replicas)
+        return self.resized(self.asked / replicas)
 
     def served(self, d: Deployment, amount: float) -> Served | None:
         """One replica's means under this much load; None where it falls behind or users queue."""
-        load = _resized(self.load, amount)
-        served = _served(d, load)
+        load = self.resized(amount)
+        served = means(d, load)
         keeps_up = load.rate < served.max_rate if load.rate else served.queued <= 0
         return served if keeps_up else None
 
@@ -63,14 +76,16 @@ class Judge:
         served = self.served(d, amount)
         return bool(served and self.target.excess(served.ttft_s * 1e3, served.tpot_s * 1e3) <= 1)
 
-    def idle(self, d: Deployment) -> Served:
-        """A request that has the replica to itself, which no number of replicas improves on."""
-        return _served(d, _resized(self.load, 0))
+    def floor(self, d: Deployment) -> tuple[float, float]:
+        """TTFT and TPOT in ms on an idle replica, which no number of replicas improves on."""
+        idle = means(d, self._alone)
+        return idle.ttft_s * 1e3, idle.tpot_s * 1e3
 
     def capacity(self, d: Deployment) -> float:
         """The most load that one replica keeps up with, whatever the latency."""
-        idle = self.idle(d)
-        return idle.max_rate if self.load.rate else math.floor(idle.max_running)
+        if self.load.rate:
+            return means(d, self.resized(self.padded)).max_rate
+        return math.floor(means(d, self._alone).max_running)
 
     def least_replicas(self, d: Deployment) -> int:
         """The fewest that keep up with the load and its headroom."""
@@ -82,40 +97,39 @@ class Judge:
         keeps_up = not e.rate or e.rate * tpot < (e.max_rate or 0)
         return keeps_up and self.target.excess(ttft_ms * ttft, tpot_ms * tpot) <= 1
 
-    def meets_in_the_mean(self, d: Deployment, replicas: int, wary: bool) -> bool:
-        """Whether the closed form meets the target, at the asked load and with the headroom."""
+    def simulated(self, d: Deployment, replicas: int) -> Simulated | None:
+        """The latencies that the target is held to, where those aren't the closed form's."""
+        return None
+
+    def meets(self, variant: Variant, d: Deployment, replicas: int) -> bool:
+        """Whether the target is met, at the asked load and with the headroom."""
         if not (self.holds(d, self.padded / replicas) and self.holds(d, self.asked / replicas)):
             return False
-        if not wary:
+        if not variant.wary:
             return True
         e = predict(d, self.share(replicas))
         return self.holds_at_worst(e, e.ttft_ms or 0, e.tpot_ms or 0)
 
-    def meets(self, d: Deployment, replicas: int, wary: bool) -> bool:
-        """The whole test."""
-        return self.meets_in_the_mean(d, replicas, wary)
-
-    def ladder(self, d: Deployment, wary: bool) -> Iterator[tuple[int, bool]]:
+    def ladder(self, variant: Variant, d: Deployment) -> Iterator[tuple[int, bool]]:
         """Rising bounds on the fewest replicas, each with whether it is the answer.
 
         Which count is tried next never depends on the target, only on the verdicts so far. So a
         looser target can't need more replicas, even where latency isn't monotone in load.
         """
-        idle = self.idle(d)
-        if self.target.excess(idle.ttft_s * 1e3, idle.tpot_s * 1e3) > 1:
+        if self.target.excess(*self.floor(d)) > 1:
             return
         low = high = self.least_replicas(d)
         most = max(_MOST_TIMES_LEAST * low, _MOST_REPLICAS)
         while True:
             yield low, False
-            if self.meets(d, high, wary):
+            if self.meets(variant, d, high):
                 break
             if high >= most or (not self.load.rate and high >= self.padded):
                 return
-            low, high = high + 1, high + max(high // 8, 1)
+            low, high = high + 1, high + max(high // self.growth, 1)
         while low < high:
             middle = (low + high) // 2
-            low, high = (low, middle) if self.meets(d, middle, wary) else (middle + 1, high)
+            low, high = (low, middle) if self.meets(variant, d, middle) else (middle + 1, high)
         yield high, True
 
     def max_load(self, d: Deployment, replicas: int) -> float:

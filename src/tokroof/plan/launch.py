@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import shlex
 from dataclasses import dataclass
 
@@ -20,6 +21,7 @@ _DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 _GGUF_FLOATS = {"fp16": "f16", "fp32": "f32"}
 _LLAMA_BATCH = 2048  # llama.cpp's logical batch, which must hold a step
 _HEADS = "PATH_TO_EAGLE3_HEADS"
+_REVISION = re.compile(r"/(?:blob|resolve|raw|tree)/([^/]+)")
 
 Flags = dict[str, object]  # None and False leave a flag out; True gives it without a value
 
@@ -57,6 +59,8 @@ def launch(estimate: Estimate) -> Launch:
             f"A replica spans {-(-e.gpu_count // NODE_GPUS)} machines, which need a fast network: "
             f"add {d.engine.title}'s multi-node flags for each."
         )
+    if d.model.hub_id and (pinned := _REVISION.search(d.model.reference)) and pinned[1] != "main":
+        notes.append(f"The command takes the hub's main branch, not {pinned[1]}; pin it yourself.")
     if not d.engine.is_current:
         notes.append(f"The flags are those of the current {d.engine.title}; check them on yours.")
     return Launch(shlex.join(words), tuple(notes))
@@ -225,7 +229,10 @@ def _gguf(d: Deployment, notes: list[str], role: str = "") -> list[str]:
         return [f"--model{draft}", _placeholder(d, "GGUF", notes, role)]
     if not d.model.hub_id:
         return [f"--model{draft}", _location(d.model)]
-    return [f"--hf-repo{draft}", f"{d.model.hub_id}:{d.weights.name}"]
+    file = re.sub(r"^/(blob/[^/]+/)?", "", d.model.reference.removeprefix(d.model.hub_id))
+    if role:  # there is no flag for a draft's file
+        return ["--hf-repo-draft", f"{d.model.hub_id}:{d.weights.name}"]
+    return ["--hf-repo", d.model.hub_id, "--hf-file", file]
 
 
 def _llamacpp(e: Estimate, notes: list[str]) -> tuple[list[str], Flags]:

@@ -12,7 +12,7 @@ from tokroof.plan.question import Question
 from tokroof.plan.result import Alternative
 from tokroof.units import show_ms, show_usd
 
-_SLACKS = (1.15, 1.5, 2, 4, 16)  # times the latency of an idle replica
+_SLACKS = (1.3, 2, 4, 16)  # times the latency of an idle replica
 
 
 def _rounded_up(value: float) -> float:
@@ -26,19 +26,19 @@ def _looser(question: Question) -> tuple[Choice, Judge] | None:
     judge, target, budget = question.judge, question.judge.target, question.options.budget
     bounds = (v for v in question.variants if affordable(v.offer.bill(1), budget))
     idle = [
-        judge.idle(d)
+        judge.floor(d)
         for v in bounds
         if (d := v.deployment) and affordable(v.offer.bill(judge.least_replicas(d)), budget)
     ]
     if not idle:
         return None
-    best = min(idle, key=lambda served: target.excess(served.ttft_s * 1e3, served.tpot_s * 1e3))
+    best = min(idle, key=lambda floor: target.excess(*floor))
     for slack in _SLACKS:
         limits = {
             name: limit and (limit if limit >= slack * reached else _rounded_up(slack * reached))
             for name, limit, reached in (
-                ("ttft_s", target.ttft_s, best.ttft_s),
-                ("tpot_s", target.tpot_s, best.tpot_s),
+                ("ttft_s", target.ttft_s, best[0] / 1e3),
+                ("tpot_s", target.tpot_s, best[1] / 1e3),
             )
         }
         looser = dataclasses.replace(judge, target=dataclasses.replace(target, **limits))
@@ -102,17 +102,17 @@ def why_not(question: Question, gpu: str) -> str:
     """Why a GPU has no option."""
     variants = [variant for variant in question.variants if variant.offer.device.slug == gpu]
     judge, target = question.judge, question.judge.target
-    idle = [judge.idle(d) for variant in variants if (d := variant.deployment)]
+    idle = [judge.floor(d) for variant in variants if (d := variant.deployment)]
     if not idle:
         if variants and all(variant.refusal for variant in variants):
             return str(variants[0].refusal).rstrip(".")
         priced = any(offer.device.slug == gpu for offer in find_offers(question.options))
         return "the model doesn't fit" if priced else "no price is known that passes the filters"
-    best = min(idle, key=lambda served: target.excess(served.ttft_s * 1e3, served.tpot_s * 1e3))
-    if target.excess(best.ttft_s * 1e3, best.tpot_s * 1e3) > 1:
+    best = min(idle, key=lambda floor: target.excess(*floor))
+    if target.excess(*best) > 1:
         return (
-            f"even when idle it takes {show_ms(best.ttft_s * 1e3)} to the first token and "
-            f"{show_ms(best.tpot_s * 1e3)} a token"
+            f"even when idle it takes {show_ms(best[0])} to the first token and "
+            f"{show_ms(best[1])} a token"
         )
     within = "within the budget" if question.options.budget else "of sensible size"
     return f"no fleet {within} meets the target"

@@ -13,7 +13,7 @@ GPU_CLASSES = ("consumer", "workstation", "datacenter", "unified")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Target:
-    """Latency limits: on the mean, or at `percentile`. With neither limit, the plan takes its own."""
+    """Limits on mean latency, or at `percentile`. With neither limit, the plan takes its own."""
 
     ttft_s: float | None = None
     tpot_s: float | None = None
@@ -83,6 +83,7 @@ class PlanOptions:
     budget: float | None = None  # dollars an hour; with `buy`, dollars to spend
     buy: Ownership | None = None  # own the hardware instead of renting it
     api: ApiPrice | None = None
+    lengths: str | None = None  # for a percentile: fixed, uniform or lognormal, about the means
     setup: Setup = field(default_factory=Setup)  # whatever it sets is held fixed
 
     def __post_init__(self) -> None:

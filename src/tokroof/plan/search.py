@@ -1,48 +1,66 @@
 """The cheapest deployments that meet a latency target."""
 
+from __future__ import annotations
+
 import dataclasses
+import itertools
+from typing import TYPE_CHECKING
 
 from tokroof.deployment.resolve import ModelLike
+from tokroof.files import StrPath
 from tokroof.hardware.prices import stale_note
-from tokroof.models.load import load_model
+from tokroof.plan.ask import ask
 from tokroof.plan.candidates import list_candidates
-from tokroof.plan.cheapest import Choice
+from tokroof.plan.cheapest import Choice, cheapest_first
 from tokroof.plan.figures import alternative, describe
-from tokroof.plan.judge import Judge
 from tokroof.plan.offers import named_devices
-from tokroof.plan.question import Question, check_load, loaded, usual_context
+from tokroof.plan.question import Question
 from tokroof.plan.relax import relax, why_not
 from tokroof.plan.request import PlanOptions, Target
 from tokroof.plan.result import Alternative, Plan
-from tokroof.units import show_ms
 from tokroof.workload import Load
 
-DEFAULT_TTFT_S, DEFAULT_TPOT_S = 2.0, 0.05
-_DEFAULT_PROMPT_TOK_S = 1000  # a longer prompt is allowed its time at this speed
+if TYPE_CHECKING:
+    from tokroof.traces import Trace
+
+SIMULATED_OPTIONS = 3  # each takes several runs of the simulator
 
 
 def plan(
     model: ModelLike,
-    traffic: Load | None = None,
+    traffic: Load | Trace | StrPath | None = None,
     target: Target | None = None,
     options: PlanOptions | None = None,
 ) -> Plan:
-    """Search GPU type, layout, replicas, format, cache type and batch limits, and rank by cost."""
+    """Search GPU type, layout, replicas, format, cache type and batch limits, and rank by cost.
+
+    `traffic` is a rate or a number of users over all replicas, a trace, or a trace's file.
+    """
     notes: list[str] = []
-    question = _ask(model, traffic or Load(), target or Target(), options or PlanOptions(), notes)
+    warnings: list[str] = []
+    traffic, target = traffic or Load(), target or Target()
+    question = ask(model, traffic, target, options or PlanOptions(), notes, warnings)
     judge, options = question.judge, question.options
-    chosen = list(question.choices())
-    nearest, changes = None, ()
+    simulates = target.percentile or not isinstance(traffic, Load)
+    most = SIMULATED_OPTIONS if simulates and not options.gpus else None
+    chosen = list(itertools.islice(question.choices(), most))
+    if len(chosen) == most:
+        notes.append(f"Only the {most} cheapest GPU types are simulated; name others with --gpus.")
     if not chosen:
         question.refuse_if_nothing_runs()
-        nearest, changes = relax(question)
+    nearest, changes = (None, ()) if chosen else relax(question)
     found = tuple(describe(choice, judge, options) for choice in chosen)
     miss = nearest and describe(*nearest, options)
     named = named_devices(options)
-    answered = {option.gpu for option in found}
-    warnings = list((found[0] if found else miss).estimate.warnings) if found or miss else []
+    notes += [note for device in named for note in device.notes]
+    if first := found[0] if found else miss:
+        warnings += first.estimate.warnings
     if stale := stale_note(price for choice in chosen if (price := choice.bill.price)):
         warnings.append(stale)
+    if options.buy and options.buy.watts is None:
+        unknown = [c.deployment.device.name for c in chosen if not c.deployment.device.tdp_w]
+        warnings += [f"The {name}'s power isn't known or counted; set --watts." for name in unknown]
+    answered = {option.gpu for option in found}
     return Plan(
         model=question.model.name,
         load=judge.load,
@@ -59,33 +77,10 @@ def plan(
     )
 
 
-def _ask(
-    model: ModelLike, load: Load, target: Target, options: PlanOptions, notes: list[str]
-) -> Question:
-    shape, setup = load_model(model), loaded(options.setup)
-    check_load(load, setup)
-    if not load.rate:
-        load = dataclasses.replace(load, users=load.users or 1)
-    if not (target.ttft_s or target.tpot_s):
-        ttft_s = max(DEFAULT_TTFT_S, round(load.input_tokens / _DEFAULT_PROMPT_TOK_S))
-        target = dataclasses.replace(target, ttft_s=ttft_s, tpot_s=DEFAULT_TPOT_S)
-        notes.append(
-            f"No target was given, so the plan took {show_ms(ttft_s * 1e3)} to the first token and "
-            f"{show_ms(DEFAULT_TPOT_S * 1e3)} a token; set --ttft and --tpot."
-        )
-    if not setup.max_context:
-        setup = dataclasses.replace(setup, max_context=usual_context(shape, load))
-        notes.append(
-            f"The server takes requests of up to {setup.max_context:,} tokens; set --max-context."
-        )
-    return Question(shape, Judge(load, target), dataclasses.replace(options, setup=setup))
-
-
 def _with_4bit(question: Question, best: Choice) -> Alternative | None:
-    options = question.options
+    options, usd = question.options, best.bill.usd_per_hour
     if options.allow_4bit or options.formats or options.setup.weights:
         return None
-    choice = question.best_with(allow_4bit=True)
-    if choice and choice.bill.usd_per_hour < best.bill.usd_per_hour:
-        return alternative("allow 4-bit weights", ("--allow-4bit",), choice)
-    return None
+    wider = dataclasses.replace(question, options=dataclasses.replace(options, allow_4bit=True))
+    choice = next(cheapest_first(wider.variants, question.judge, options.budget, usd), None)
+    return choice and alternative("allow 4-bit weights", ("--allow-4bit",), choice)

@@ -18,6 +18,7 @@ from tokroof.hardware.device import Device
 from tokroof.models.shape import Model
 from tokroof.plan.offers import Offer
 from tokroof.plan.request import PlanOptions
+from tokroof.serving.steady import Lengths, cache_places
 from tokroof.workload import Load
 
 _EIGHT_BIT = {"llamacpp": "Q8_0", "mlx": "mlx-8bit", "transformers": "bnb-int8"}
@@ -25,11 +26,12 @@ _FOUR_BIT = {"llamacpp": "Q4_K_M", "mlx": "mlx-4bit", "transformers": "nf4"}
 _SERVER_LIMITS = ((8192, 1024), (2048, 256), (1024, 64))  # token budget, most requests
 _SLOTS = (16, 64)  # for the engines whose default batch is small
 _SPARE_SHARE = 0.01  # of a GPU's memory, so that a small error doesn't stop the server starting
+_LARGE_SHARE = 0.2
 
 Changes = dict[str, Any]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Variant:
     """One replica that the search may try. It is resolved only when it is needed."""
 
@@ -39,11 +41,15 @@ class Variant:
     changes: Changes
     load: Load
     wary: bool  # an unchecked layout of the search's own, which must hold at the slow end too
+    siblings: list["Variant"]  # all those on this offer
+    usual: "Variant | None"  # the same with the engine's default limits, where this has others
     refusal: InputError | None = None
 
     @functools.cached_property
     def deployment(self) -> Deployment | None:
-        """None where it wouldn't start."""
+        """None where it wouldn't start, or can't do better than with the default limits."""
+        if self.usual and (usual := self.usual.deployment) and not self._may_beat(usual):
+            return None
         setup = dataclasses.replace(self.fixed, **self.changes)
         try:
             d = resolve(self.model, self.offer.device, setup)
@@ -56,19 +62,34 @@ class Variant:
         starts = memory.cache_bytes >= memory.request_bytes + spare and server.raised_from is None
         return d if starts else None
 
+    def _may_beat(self, usual: Deployment) -> bool:
+        """Under a rate, limits matter only where they bind or take much of the cache's memory."""
+        load, server = self.load, assemble(usual, self.load)
+        budget = self.changes["token_budget"] or server.token_budget
+        if not load.rate or load.input_tokens > min(budget, server.token_budget):
+            return True
+        if (self.changes["max_seqs"] or 0) > server.max_seqs:
+            return cache_places(server.machine, Lengths.of(load)) > server.max_seqs
+        return server.memory.runtime_bytes > _LARGE_SHARE * server.memory.cache_bytes
+
 
 def list_variants(
     model: Model, offers: list[Offer], load: Load, options: PlanOptions
 ) -> list[Variant]:
     """In the order of preference among equal costs: the widest formats, then the fewest GPUs."""
-    ranked = []
+    ranked, setup = [], options.setup
     for offer in offers:
+        siblings: list[Variant] = []
         for bits, engine, formats in _formats(model, offer, options):
-            for wary, layout in _layouts(model, offer, engine, options.setup):
+            for wary, layout in _layouts(model, offer, engine, setup):
                 rank = -bits, "kv_dtype" in formats, wary, offer.gpu_count, offer.device.memory_gb
-                for limits in _limits(offer.device, engine, load, options.setup):
+                usual = None
+                for limits in _limits(offer.device, engine, load, setup):
                     changes = formats | layout | limits
-                    ranked.append((rank, Variant(model, offer, options.setup, changes, load, wary)))
+                    variant = Variant(model, offer, setup, changes, load, wary, siblings, usual)
+                    siblings.append(variant)
+                    ranked.append((rank, variant))
+                    usual = usual or variant
     ranked.sort(key=lambda pair: pair[0])
     return [variant for _, variant in ranked]
 
@@ -113,10 +134,19 @@ def _formats(
         if least > offer.gpu_count * (device.usable_bytes or 0) and not elsewhere:
             continue
         engine = _engine(model, device, setup, name)
+        if engine.server and not setup.engine and _is_exotic(offer):
+            continue
         yield weights.bits, engine, {"weights": name}
         cache = "fp8" if engine.server else "q8_0" if engine.name == "llamacpp" else None
         if cache and not setup.kv_dtype and not wide_only:
             yield weights.bits, engine, {"weights": name, "kv_dtype": cache}
+
+
+def _is_exotic(offer: Offer) -> bool:
+    """Desktop cards on which the server engines are a port that few people run."""
+    device = offer.device
+    several = device.vendor != "NVIDIA" and offer.gpu_count > 1
+    return device.kind != "datacenter" and (several or device.vendor == "Intel")
 
 
 def _layouts(

@@ -1,0 +1,42 @@
+"""`tokroof fits`."""
+
+from typing import Annotated
+
+import typer
+
+from tokroof.cli.groups import Group
+from tokroof.cli.options import GpuOption, Text, option, setup_flags
+from tokroof.cli.output import TableOutput
+from tokroof.deployment.setup import Setup
+from tokroof.fits import DEFAULT_CONTEXT, USABLE_TOK_S, fits
+from tokroof.report.fits import fits_document
+from tokroof.units import parse_number, parse_tokens
+
+_FOR_ONE_MODEL = (
+    "weights_gib", "max_context", "price", "prices", "profile", "draft", "draft_tokens",
+    "acceptance", "host", "cpu_layers", "cpu_experts",
+)  # fmt: skip
+
+
+def command(
+    *,
+    gpu: GpuOption = "auto",
+    context: Annotated[Text, option("TOKENS", "The context to hold, as 32k. Default: 8k.")] = None,
+    speed: Annotated[Text, option("TOK_S", "The least usable speed. Default: 10.")] = None,
+    show_all: Annotated[
+        bool, typer.Option("--all", help="List every model that fits, the slow ones too.")
+    ] = False,
+    setup: Annotated[Setup, Group(setup_flags, without=_FOR_ONE_MODEL)],
+    out: TableOutput,
+) -> None:
+    """Which models run on this machine, in which format, at what context and how fast.
+
+    tokroof fits --gpu m3-pro --memory 36 --context 32k
+    """
+    result = fits(
+        gpu,
+        setup,
+        context_tokens=DEFAULT_CONTEXT if context is None else parse_tokens(context, "context"),
+        usable_tok_s=USABLE_TOK_S if speed is None else parse_number(speed, "speed"),
+    )
+    out.show(result, fits_document(result, show_all=show_all), answer=bool(result.models))

@@ -1,0 +1,177 @@
+"""`tokroof plan`."""
+
+import re
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tokroof.cli.groups import Group
+from tokroof.cli.options import ModelArgument, SetupFlags, Text, load_flags, option
+from tokroof.cli.output import ReportOutput
+from tokroof.deployment.args import parse_load
+from tokroof.errors import InputError
+from tokroof.plan.request import ApiPrice, Ownership, PlanOptions, Target
+from tokroof.plan.search import plan
+from tokroof.report.plan import SHOWN, plan_document
+from tokroof.units import HOURS_PER_MONTH, flag, parse_number, parse_seconds
+from tokroof.workload import Load
+
+if TYPE_CHECKING:
+    from tokroof.traces import Trace
+
+_CLASS_NAMES = {"datacentre": "datacenter", "mac": "unified"}
+_PERIODS = {"": 1, "h": 1, "hr": 1, "hour": 1, "mo": HOURS_PER_MONTH, "month": HOURS_PER_MONTH}
+
+
+def _switch(name: str, help_text: str) -> object:
+    return typer.Option(name, help=help_text)
+
+
+def _listed(text: Text, field: str) -> list[str]:
+    values = [part.strip() for part in (text or "").split(",") if part.strip()]
+    if text is not None and not values:
+        raise InputError(f"{flag(field)} is empty; give a name or drop it.", field=field)
+    return values
+
+
+def _numbers(**texts: Text) -> dict[str, float]:
+    return {name: parse_number(text, name) for name, text in texts.items() if text is not None}
+
+
+def _dollars(text: str, field: str) -> float:
+    """3,000 is three thousand here: no price has three decimals."""
+    grouped = re.fullmatch(r"\$?[1-9]\d{0,2}(,\d{3})+", text.strip())
+    return parse_number(text.replace(",", "") if grouped else text, field)
+
+
+def _target(
+    ttft: Annotated[Text, option("TIME", "Limit on the time to first token, as 500ms.")] = None,
+    tpot: Annotated[Text, option("TIME", "Limit on the time per token, as 40ms.")] = None,
+    percentile: Annotated[Text, option("P", "Hold the limits at this percentile, as 99.")] = None,
+    headroom: Annotated[Text, option("SHARE", "Extra load to hold them at. Default: 25%.")] = None,
+) -> Target:
+    if percentile is not None:
+        percentile = percentile.strip().lower().removeprefix("p").removesuffix("%")
+    return Target(
+        ttft_s=None if ttft is None else parse_seconds(ttft, "ttft"),
+        tpot_s=None if tpot is None else parse_seconds(tpot, "tpot"),
+        **_numbers(percentile=percentile, headroom=headroom),
+    )
+
+
+def _ownership(
+    buy: Annotated[bool, _switch("--buy", "Own the hardware instead of renting it.")] = False,
+    years: Annotated[Text, option("N", "With --buy: its lifetime. A guess: 3.")] = None,
+    utilisation: Annotated[Text, option("SHARE", "Share of time in use. A guess: 50%.")] = None,
+    electricity: Annotated[Text, option("USD", "Price of a kWh. A guess: 0.15.")] = None,
+    watts: Annotated[Text, option("W", "One GPU's power in use. Default: its rating.")] = None,
+    host_price: Annotated[Text, option("USD", "The machine around the cards. Default: 0.")] = None,
+    purchase_price: Annotated[
+        Text, option("GPU=USD,...", "Your own prices, as 3090=700,4090=1900.")
+    ] = None,
+) -> Ownership | None:
+    if not buy:
+        if given := [name for name, text in locals().items() if isinstance(text, str)]:
+            raise InputError(f"{flag(given[0])} needs --buy.", field=given[0])
+        return None
+    pairs = [pair.partition("=") for pair in _listed(purchase_price, "purchase_price")]
+    if not all(equals for _, equals, _ in pairs):
+        raise InputError(
+            "--purchase-price takes GPU=USD, as 3090=700,4090=1900.", field="purchase_price"
+        )
+    numbers = _numbers(years=years, utilisation=utilisation, watts=watts, electricity=electricity)
+    if electricity is not None:
+        numbers["usd_per_kwh"] = numbers.pop("electricity")
+    if host_price is not None:
+        numbers["host_usd"] = _dollars(host_price, "host_price")
+    prices = {gpu.strip(): parse_number(usd, "purchase_price") for gpu, _, usd in pairs}
+    return Ownership(purchase_usd=prices, **numbers)
+
+
+def _api(
+    api_price: Annotated[Text, option("USD", "An API's price a million output tokens.")] = None,
+    api_input_price: Annotated[Text, option("USD", "And a million input tokens.")] = None,
+) -> ApiPrice | None:
+    if api_price is None and api_input_price is not None:
+        raise InputError("--api-input-price needs --api-price.", field="api_input_price")
+    numbers = _numbers(api_price=api_price, api_input_price=api_input_price)
+    if not numbers:
+        return None
+    return ApiPrice(output=numbers["api_price"], input=numbers.get("api_input_price", 0))
+
+
+def _budget(text: str, buying: bool) -> float:
+    amount, _, period = text.lower().partition("/")
+    if period.strip() not in (("",) if buying else _PERIODS):
+        example = "3000, the price to pay" if buying else "5/h or 2000/month"
+        raise InputError(f"--budget can't read {text[:40]!r}; write {example}.", field="budget")
+    return _dollars(amount, "budget") / _PERIODS[period.strip()]
+
+
+def _traffic(typed: dict[str, Text], trace: Text, speedup: Text) -> "Load | Trace":
+    if trace is None:
+        if speedup is not None:
+            raise InputError("--speedup needs --trace FILE; or raise --rate.", field="speedup")
+        return parse_load(typed)
+    from tokroof.traces import read_trace  # it imports numpy
+
+    if given := [name for name, text in typed.items() if text and name != "prefix_hit"]:
+        raise InputError(f"A trace has its own times and lengths; drop {flag(given[0])}.")
+    times = parse_number((speedup or "1").lower().removesuffix("x"), "speedup")
+    hit = None if typed["prefix_hit"] is None else parse_load(typed).prefix_hit
+    return read_trace(trace, times, prefix_hit=hit)
+
+
+def command(
+    model: ModelArgument,
+    *,
+    typed: Annotated[dict[str, Text], Group(load_flags, without=("batch", "requests"), raw=True)],
+    trace: Annotated[Text, option("FILE", "Plan for the busiest stretch of a trace.")] = None,
+    speedup: Annotated[Text, option("X", "Take the trace this many times as fast.")] = None,
+    target: Annotated[Target, Group(_target)],
+    lengths: Annotated[
+        Text, option("KIND", "With --percentile: uniform (default), fixed or lognormal.")
+    ] = None,
+    gpus: Annotated[
+        list[str] | None,
+        typer.Option("--gpus", "--gpu", metavar="GPU,...", help="Only these, as l4,4090,h100."),
+    ] = None,
+    provider: Annotated[Text, option("NAME,...", "Only these providers.")] = None,
+    classes: Annotated[
+        Text,
+        typer.Option("--class", metavar="KIND,...", help="consumer, workstation, datacenter, mac."),
+    ] = None,
+    formats: Annotated[Text, option("FORMAT,...", "Only these weights, as bf16,fp8.")] = None,
+    allow_4bit: Annotated[bool, _switch("--allow-4bit", "Allow 4-bit weights.")] = False,
+    spot: Annotated[bool, _switch("--spot", "Allow spot instances.")] = False,
+    budget: Annotated[
+        Text, option("USD", "An hour, or as 2000/month. With --buy, the price to pay.")
+    ] = None,
+    buy: Annotated[Ownership | None, Group(_ownership)],
+    api: Annotated[ApiPrice | None, Group(_api)],
+    show_all: Annotated[bool, _switch("--all", f"Show more than {SHOWN} options.")] = False,
+    setup: SetupFlags,
+    out: ReportOutput,
+) -> None:
+    """The cheapest ways to serve a load within a latency target.
+
+    tokroof plan llama-3.1-70b --rate 10 --ttft 500ms --tpot 40ms
+
+    The load is for all replicas together. The search chooses whatever no flag fixes.
+    """
+    kinds = (re.sub(r"[\W_]", "", name.lower()) for name in _listed(classes, "class"))
+    options = PlanOptions(
+        gpus=[name for text in gpus or () for name in _listed(text, "gpus")],
+        providers=_listed(provider, "provider"),
+        classes=[_CLASS_NAMES.get(kind, kind) for kind in kinds],
+        formats=_listed(formats, "formats"),
+        allow_4bit=allow_4bit,
+        spot=spot,
+        budget=None if budget is None else _budget(budget, bool(buy)),
+        buy=buy,
+        api=api,
+        lengths=lengths and lengths.strip().lower(),
+        setup=setup,
+    )
+    result = plan(model, _traffic(typed, trace, speedup), target, options)
+    out.show(result, plan_document(result, show_all=show_all), answer=bool(result.options))

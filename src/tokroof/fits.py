@@ -1,0 +1,222 @@
+"""Which built-in models run on one machine, in which format, at what context and how fast."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tokroof.cost.assemble import assemble
+from tokroof.deployment.args import to_args
+from tokroof.deployment.resolve import Deployment, DeviceLike, deploy, resolve
+from tokroof.deployment.setup import Setup
+from tokroof.engines.rules import engine_name
+from tokroof.engines.support import default_engine
+from tokroof.errors import InputError
+from tokroof.formats import weight_format
+from tokroof.hardware.device import Device
+from tokroof.models.catalog import builtin_models
+from tokroof.models.shape import Model
+from tokroof.predict import Estimate, predict
+from tokroof.serving.arrivals import serve
+from tokroof.units import check_count, check_range
+from tokroof.workload import MAX_TOKENS, Load
+
+DEFAULT_CONTEXT = 8192
+USABLE_TOK_S = 10.0
+_PROMPT, _REPLY = 512, 256  # the last turn of a conversation that fills the context
+_NARROWER = {  # widest first, and none under 4 bits
+    "llamacpp": ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS"),
+    "mlx": ("mlx-8bit", "mlx-6bit", "mlx-4bit"),
+    "transformers": ("bnb-int8", "nf4"),
+}
+_NARROWER_ON_SERVERS = ("fp8", "awq")
+_EIGHT_BIT_CACHE = {"llamacpp": "q8_0", "vllm": "fp8", "sglang": "fp8", "trtllm": "fp8"}
+_ALIKE = 1.15  # sizes within this ratio, in all and active, are near-identical to a chooser
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fit:
+    """One model for one user, in the widest format that fits and is fast enough."""
+
+    model: str
+    parameters: int
+    active_parameters: int
+    engine: str
+    weights: str
+    kv_dtype: str
+    weight_bytes: float  # on the fullest GPU
+    max_context: int  # the longest that fits in this format, within the model's limit
+    user_tok_s: float  # with the asked context full
+    user_tok_s_range: tuple[float, float]
+    prompt_s: float  # to read a prompt that fills the context
+    usable: bool  # at least the asked speed
+    like: str | None  # a near-identical model that is listed before it
+    estimate_args: tuple[str, ...]  # after the word `estimate`
+    estimate: Estimate = dataclasses.field(repr=False, compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fits:
+    """The models that fit, largest first."""
+
+    gpu: str
+    gpu_name: str
+    gpu_count: int
+    memory_gb: float | None
+    context_tokens: int
+    usable_tok_s: float
+    largest: str | None  # at a usable speed
+    models: tuple[Fit, ...]
+    too_large: tuple[str, ...]
+    too_short: tuple[str, ...]  # their stated limit is under the asked context
+    notes: tuple[str, ...]
+
+
+def fits(
+    gpu: DeviceLike = "auto",
+    setup: Setup | None = None,
+    *,
+    context_tokens: int = DEFAULT_CONTEXT,
+    usable_tok_s: float = USABLE_TOK_S,
+) -> Fits:
+    """Try every built-in model on this GPU. Whatever `setup` sets is held fixed."""
+    check_count("context", context_tokens, 4, MAX_TOKENS)
+    check_range("speed", usable_tok_s, 0, 1e6)
+    setup, models = setup or Setup(), builtin_models()
+    device = deploy(models[0], gpu, Setup(memory=setup.memory)).device
+    setup = dataclasses.replace(setup, engine=_engine(device, setup))
+    reply = min(_REPLY, context_tokens // 4)
+    prompt = min(_PROMPT, context_tokens // 2)
+    load = Load(
+        input_tokens=prompt, output_tokens=reply, context_tokens=context_tokens - prompt - reply
+    )
+    found: list[Fit] = []
+    too_large, too_short, refusals = [], [], []
+    # Of models of one size, the longer context and then the later name tend to be the newer.
+    for model in sorted(models, key=_size_and_age, reverse=True):
+        if (model.max_context or context_tokens) < context_tokens:
+            too_short.append(model.name)
+            continue
+        try:
+            e = _widest(model, device, setup, load, usable_tok_s)
+        except InputError as error:
+            refusals.append(error)
+            continue
+        if e:
+            found.append(_fit(e, usable_tok_s, found))
+        else:
+            too_large.append(model.name)
+    if refusals and not (found or too_large):
+        raise refusals[0]
+    notes = list(device.notes)
+    if refusals:
+        notes.append(f"{len(refusals)} models can't run this way. The first: {refusals[0]}")
+    return Fits(
+        gpu=device.slug,
+        gpu_name=device.name,
+        gpu_count=found[0].estimate.gpu_count if found else setup.gpu_count or 1,
+        memory_gb=device.memory_gb,
+        context_tokens=context_tokens,
+        usable_tok_s=usable_tok_s,
+        largest=next((fit.model for fit in found if fit.usable), None),
+        models=tuple(found),
+        too_large=tuple(too_large),
+        too_short=tuple(too_short),
+        notes=tuple(notes),
+    )
+
+
+def _size_and_age(model: Model) -> tuple[int, float, int, str]:
+    bits = min(weight_format(model.weights).bits, 16)  # before its own quantised releases
+    return model.parameters, bits, model.max_context or 0, model.name
+
+
+def _engine(device: Device, setup: Setup) -> str:
+    """llama.cpp on a machine of one's own, unless the format is a server's."""
+    if setup.engine:
+        return setup.engine
+    weights = weight_format(setup.weights or "bf16")
+    own = device.kind != "datacenter" and weights.family == "float"
+    offloads = setup.cpu_layers or setup.cpu_experts
+    return "llamacpp" if own or offloads else default_engine(device, weights)
+
+
+def _formats(model: Model, setup: Setup) -> Iterator[Setup]:
+    """Widest first. An 8-bit cache costs less quality than narrower weights, so it comes first."""
+    engine = engine_name(setup.engine or "")
+    bits = weight_format(model.weights).bits
+    narrower = _NARROWER.get(engine, _NARROWER_ON_SERVERS)
+    names = [None, *(name for name in narrower if weight_format(name).bits < bits)]
+    if model.fixed_expert_format:
+        names = [None]
+    elif bits > 16:  # nobody runs 32 bits
+        names[0] = "fp16"
+    caches = [None, _EIGHT_BIT_CACHE[engine]] if engine in _EIGHT_BIT_CACHE else [None]
+    for weights in [setup.weights] if setup.weights else names:
+        for cache in [setup.kv_dtype] if setup.kv_dtype else caches:
+            yield dataclasses.replace(setup, weights=weights, kv_dtype=cache)
+
+
+def _widest(
+    model: Model, device: Device, setup: Setup, load: Load, usable_tok_s: float
+) -> Estimate | None:
+    """The widest format that is fast enough, or else the fastest that fits."""
+    slow, refusals, tried = [], [], list(_formats(model, setup))
+    for each in tried:
+        try:
+            d = resolve(model, device, each)
+        except InputError as error:
+            refusals.append(error)
+            continue
+        if _starts(d, load):
+            e = predict(d, load)
+            if (e.user_tok_s or 0) >= usable_tok_s:
+                return e
+            slow.append(e)
+    if len(refusals) == len(tried):
+        raise refusals[0]
+    return max(slow, key=lambda e: e.user_tok_s or 0, default=None)
+
+
+def _starts(d: Deployment, load: Load) -> bool:
+    """Whether it fits without taking the margin that the engine leaves by default."""
+    server = assemble(d, load)
+    return server.fits and server.raised_from is None
+
+
+def _longest_context(d: Deployment, load: Load) -> int:
+    """In steps of 1,024 tokens beyond the asked context."""
+    low, high = 0, ((d.model.max_context or load.total_tokens) - load.total_tokens) // 1024
+    while low < high:
+        middle = (low + high + 1) // 2
+        longer = dataclasses.replace(load, context_tokens=load.context_tokens + middle * 1024)
+        low, high = (middle, high) if _starts(d, longer) else (low, middle - 1)
+    return load.total_tokens + low * 1024
+
+
+def _alike(a: Model, b: Model) -> bool:
+    pairs = (a.parameters, b.parameters), (a.active_parameters, b.active_parameters)
+    return all(max(pair) < _ALIKE * min(pair) for pair in pairs)
+
+
+def _fit(e: Estimate, usable_tok_s: float, larger: list[Fit]) -> Fit:
+    d, load = e.deployment, e.load
+    usable = (e.user_tok_s or 0) >= usable_tok_s
+    heads = (fit for fit in larger if not fit.like and fit.usable == usable)
+    whole = Load(input_tokens=load.total_tokens - 1, output_tokens=1)
+    return Fit(
+        model=e.model,
+        parameters=d.model.parameters,
+        active_parameters=d.model.active_parameters,
+        engine=e.engine,
+        weights=e.weights,
+        kv_dtype=e.kv_dtype,
+        weight_bytes=e.memory.weight_bytes,
+        max_context=_longest_context(d, load),
+        user_tok_s=e.user_tok_s or 0,
+        user_tok_s_range=e.ranges["user_tok_s"],
+        prompt_s=serve(assemble(d, whole).machine, whole).ttft_s,
+        usable=usable,
+        like=next((f.model for f in heads if _alike(f.estimate.deployment.model, d.model)), None),
+        estimate_args=(d.model.reference, "--gpu", d.device.reference, *to_args(load, d.setup)),
+        estimate=e,
+    )
