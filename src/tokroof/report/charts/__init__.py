@@ -1,0 +1,1 @@
+"""Plotly figures as plain JSON, for the page and the reports alike."""

@@ -1,0 +1,59 @@
+"""A result's document as Jupyter shows it. `display.Displayed` calls this."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tokroof.bench.record import BenchResult
+from tokroof.calibrate.calibration import Calibration
+from tokroof.compare import Comparison
+from tokroof.describe import ModelInfo, ModelList
+from tokroof.diagnose.diagnosis import Diagnosis
+from tokroof.estimate import Sweep
+from tokroof.fits import Fits
+from tokroof.hardware.detect import Detection
+from tokroof.hardware.listing import GpuList, PriceList
+from tokroof.plan.result import Plan
+from tokroof.predict import Estimate
+from tokroof.report.bench import bench_document
+from tokroof.report.calibrate import calibrate_document
+from tokroof.report.compare import compare_document
+from tokroof.report.diagnose import diagnose_document
+from tokroof.report.document import Document
+from tokroof.report.estimate import estimate_document, sweep_document
+from tokroof.report.fits import fits_document
+from tokroof.report.hardware import detection_document, gpus_document, prices_document
+from tokroof.report.markup import Html, blocks, tag
+from tokroof.report.models import model_document, models_document
+from tokroof.report.plan import plan_document
+from tokroof.report.simulate import simulation_document
+from tokroof.simulate import Simulation
+
+DOCUMENTS: dict[type, Callable[[Any], Document]] = {
+    BenchResult: bench_document,
+    Calibration: calibrate_document,
+    Comparison: compare_document,
+    Detection: detection_document,
+    Diagnosis: diagnose_document,
+    Estimate: estimate_document,
+    Fits: fits_document,
+    GpuList: gpus_document,
+    ModelInfo: model_document,
+    ModelList: models_document,
+    Plan: plan_document,
+    PriceList: prices_document,
+    Simulation: simulation_document,
+    Sweep: sweep_document,
+}
+_STYLE = Html(
+    ".tokroof .l{text-align:left!important}.tokroof .r{text-align:right!important}"
+    ".tokroof .note{opacity:.75}.tokroof .warning::before{content:'Warning: ';font-weight:bold}"
+)
+
+
+def table(result: object) -> str:
+    """Its tables and words, with no script."""
+    document = next(make for kind, make in DOCUMENTS.items() if isinstance(result, kind))(result)
+    content = blocks(document.blocks, lambda command: tag("pre", command))
+    # Without these classes, MathJax takes what lies between two prices for a formula.
+    box = "div.tokroof.tex2jax_ignore.mathjax_ignore"
+    return str(tag(box, tag("style", _STYLE), tag("p", tag("b", document.title)), content))

@@ -1,0 +1,92 @@
+"""Simulations and benchmarks."""
+
+from tokroof.bench.record import BenchResult, describe_load
+from tokroof.metrics import Latency, Summary
+from tokroof.report.charts.base import axis, log_axis
+from tokroof.report.charts.runs import lines, percentiles
+from tokroof.report.estimate import hardware
+from tokroof.report.markup import Html
+from tokroof.report.views.parts import View, chart_panel, stat, stats
+from tokroof.simulate import Simulation
+from tokroof.units import plural, show_ms, show_number
+
+_LATENCIES: dict[Latency, str] = {"ttft_ms": "Time to first token", "tpot_ms": "Time per token"}
+_NONE_SUCCEEDED = View("No request succeeded.")
+
+
+def _figures(run: Summary, at: str = "") -> Html:
+    latencies = [
+        stat(f"{name}, median", show_ms(known.p50), f"p99 {show_ms(known.p99)}")
+        for latency, name in _LATENCIES.items()
+        if (known := getattr(run, latency))
+    ]
+    rate = f"{show_number(run.requests_per_s)} requests/s"
+    return stats(
+        stat(f"In total{at}", f"{show_number(run.total_tok_s)} tok/s", rate),
+        latencies,
+        stat("Requests", f"{run.requests:,}", f"{run.failed:,} failed"),
+    )
+
+
+def simulation_view(s: Simulation) -> View:
+    """The percentiles, and the queue and the cache over time."""
+    where = f"{s.replicas:,} replicas of " * (s.replicas > 1) + hardware(s.estimate)
+    if not s.ttft_ms:
+        return _NONE_SUCCEEDED if s.fits else View(f"{s.model} doesn't fit on {where}.")
+    headline = (
+        f"On {where}, half of the replies begin within {show_ms(s.ttft_ms.p50)}, and 99% within "
+        f"{show_ms(s.ttft_ms.p99)}."
+    )
+    detail = ["It can't keep up with this load."] * s.overloaded
+    detail += [f"That leaves out {plural(s.failed, 'failed request')}."] * bool(s.failed)
+    if s.within_target is not None:
+        detail.append(f"{int(s.within_target * 1000) / 10:g}% of requests meet the target.")
+    limits = s.options.ttft_limit_s, s.options.tpot_limit_s
+    charts = [
+        chart_panel(name, "", percentiles(s, latency, f"{name} (ms)", limit_s))
+        for (latency, name), limit_s in zip(_LATENCIES.items(), limits, strict=True)
+        if getattr(s, latency)
+    ]
+    requests = {
+        name: [(at.time_s, getattr(at, name)) for at in s.timeline]
+        for name in ("running", "queued")
+    }
+    cache = {"Cache use (%)": [(at.time_s, 100 * at.cache_use) for at in s.timeline]}
+    time, share = axis("Time (s)"), axis("Share of the cache (%)", range=[0, 102])
+    charts += [
+        chart_panel("Requests", "", lines(requests, time, axis("Requests"), markers=False)),
+        chart_panel("KV cache in use", "", lines(cache, time, share, markers=False)),
+    ]
+    return View(headline, " ".join(detail), [_figures(s), charts])
+
+
+def bench_view(result: BenchResult) -> View:
+    """The best level's figures, and each figure as the load grows."""
+    levels = {level.users or level.rate or 1: level for level in result.levels if level.ttft_ms}
+    if not levels:
+        return _NONE_SUCCEEDED
+    best = max(levels.values(), key=lambda level: level.total_tok_s)
+    load = describe_load(best.users, best.rate)
+    most = "at most " * (len(levels) > 1)
+    headline = f"The server made {most}{show_number(best.total_tok_s)} tok/s in total, at {load}."
+    detail = f"Measured on {result.date}, at the {result.endpoint} endpoint."
+    if len(levels) == 1:
+        charts = [
+            chart_panel(name, "", percentiles(best, latency, f"{name} (ms)", None))
+            for latency, name in _LATENCIES.items()
+            if getattr(best, latency)
+        ]
+        return View(headline, detail, [_figures(best), charts])
+    ordered = sorted(levels.items())
+    xaxis = log_axis("Users at once" if best.users else "Requests a second", levels)
+    totals = {"tok/s": [(x, level.total_tok_s) for x, level in ordered]}
+    total = lines(totals, xaxis, axis("Tokens a second, all users together"))
+    charts = [chart_panel("Speed in total", "", total, wide=bool(best.tpot_ms))]
+    for latency, name in _LATENCIES.items():
+        if known := [(x, found) for x, level in ordered if (found := getattr(level, latency))]:
+            series = {
+                "median": [(x, k.p50) for x, k in known],
+                "p99": [(x, k.p99) for x, k in known],
+            }
+            charts.append(chart_panel(name, "", lines(series, xaxis, axis(f"{name} (ms)"))))
+    return View(headline, detail, [_figures(best, f", {load}"), charts])

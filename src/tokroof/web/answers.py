@@ -1,0 +1,208 @@
+"""From a form's text to a result, through the functions that the commands call."""
+
+import contextlib
+import dataclasses
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+
+from tokroof.bench.measurements import Measurements
+from tokroof.bench.results import parse_results
+from tokroof.compare import DEFAULT_USERS, compare
+from tokroof.deployment.args import parse_load, parse_setup, parse_setups
+from tokroof.diagnose.diagnosis import diagnose
+from tokroof.engines.rules import engine_names, find_engine
+from tokroof.errors import InputError
+from tokroof.estimate import sweep
+from tokroof.formats import CACHE_FORMATS, WEIGHT_FORMATS, cache_format, weight_format
+from tokroof.hardware.catalog import all_devices, find_device
+from tokroof.hardware.device import Device
+from tokroof.models.load import builtin_models, find_builtin, model_from_config
+from tokroof.models.shape import Model
+from tokroof.observed import LENGTHS, override
+from tokroof.plan.request import GPU_CLASSES, Ownership, PlanOptions, Target
+from tokroof.plan.search import plan
+from tokroof.report.charts.plan import CLASSES
+from tokroof.report.compare import compare_document
+from tokroof.report.diagnose import diagnose_document
+from tokroof.report.document import Document
+from tokroof.report.estimate import sweep_document
+from tokroof.report.html import result_markup
+from tokroof.report.plan import plan_document
+from tokroof.units import flag, parse_counts, parse_number, parse_seconds, show_number
+from tokroof.web.forms import FORMS
+from tokroof.workload import Load
+
+MAX_FIELD_LETTERS = 500
+MAX_SIDES = 6  # the charts have a colour for each
+CONFIG_FILE, RESULTS_FILE = "config.json", "results.txt"  # for text that was pasted
+_SWITCHES = {field.name for form in FORMS.values() for field in form if field.kind == "switch"}
+
+Texts = Mapping[str, str]  # the fields that are filled in
+Answer = tuple[object, Document, list[str]]  # the result, its words, and the command's arguments
+
+
+@contextlib.contextmanager
+def _blaming(field: str) -> Iterator[None]:
+    """An error in here goes beside this field."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(str(error), field=field) from error
+
+
+def _model(texts: Texts) -> Model:
+    if "config" in texts:
+        with _blaming("config"):
+            return model_from_config(texts["config"], CONFIG_FILE)
+    try:
+        return find_builtin(texts.get("model", ""))
+    except InputError as error:
+        cause = str(error).partition(" See tokroof")[0] if "model" in texts else "Name a model."
+        raise InputError(f"{cause} For any other, paste its config.json.", field="model") from error
+
+
+def _devices(texts: Texts, field: str) -> list[Device]:
+    try:
+        return [find_device(name) for name in texts.get(field, "").split(",") if name.strip()]
+    except InputError as error:  # without the advice to give a file, which the page doesn't take
+        raise InputError(str(error).partition(" For any other")[0], field=field) from error
+
+
+def _flags(texts: Texts, *without: str) -> list[str]:
+    """The fields as they were typed, so that the command reads them as the page did."""
+    kept = {name: text for name, text in texts.items() if name not in ("model", "config", *without)}
+    return [
+        word
+        for name, text in kept.items()
+        for word in [flag(name)] + [text] * (name not in _SWITCHES)
+    ]
+
+
+def _compare(texts: Texts) -> Answer:
+    model, devices, setups = _model(texts), _devices(texts, "gpus"), parse_setups(texts)
+    if not 0 < len(devices) <= MAX_SIDES or len(setups) > MAX_SIDES:
+        raise InputError(f"Choose from 1 to {MAX_SIDES} GPUs or set-ups.", field="gpus")
+    load = parse_load({**texts, "users": None})
+    given = parse_counts(texts["users"], "users") if "users" in texts else DEFAULT_USERS
+    users = sorted({1, *given})
+    names = [device.reference for device in devices]
+    result: object
+    if len(devices) == len(setups) == 1:
+        users = sorted({*users, *(2**power for power in range(users[-1].bit_length()))})
+        result = swept = sweep(model, devices[0], load, setups[0], users=users)
+        document, words = sweep_document(swept), ["sweep", model.reference, "--gpu", *names]
+    else:
+        result = compared = compare(model, devices, load, setups, users=users)
+        document, words = compare_document(compared), ["compare", model.reference, *names]
+    flags = _flags({**texts, "users": ",".join(map(str, users))}, "gpus")
+    return result, document, words + flags
+
+
+def _plan(texts: Texts) -> Answer:
+    def given(parse: Callable[[str, str], float], name: str) -> float | None:
+        return parse(texts[name], name) if name in texts else None
+
+    model, devices = _model(texts), _devices(texts, "gpus")
+    shares = {
+        name: parse_number(texts[name], name)
+        for name in ("percentile", "headroom")
+        if name in texts
+    }
+    target = Target(
+        ttft_s=given(parse_seconds, "ttft"), tpot_s=given(parse_seconds, "tpot"), **shares
+    )
+    options = PlanOptions(
+        gpus=devices,
+        classes=[kind.strip() for kind in texts["class"].split(",")] if "class" in texts else (),
+        allow_4bit="allow_4bit" in texts,
+        spot="spot" in texts,
+        budget=given(parse_number, "budget"),
+        buy=Ownership() if "buy" in texts else None,
+        setup=parse_setup(texts),
+    )
+    result = plan(model, parse_load(texts), target, options)
+    named = {"gpus": ",".join(device.reference for device in devices)} if devices else {}
+    flags = _flags({name: text for name, text in texts.items() if name != "gpus"} | named)
+    return result, plan_document(result, show_all=True), ["plan", model.reference, *flags]
+
+
+def _results(texts: Texts, load: Load) -> Measurements:
+    with _blaming("results"):
+        results = parse_results(texts["results"], RESULTS_FILE)
+    points = list(results.points)
+    for name in LENGTHS:  # a typed length overrides the file's, even where it is the default
+        if name.removesuffix("_tokens") in texts:
+            points = override(points, name, getattr(load, name))
+    return dataclasses.replace(results, points=tuple(points))
+
+
+def _check(texts: Texts) -> Answer:
+    model, devices, load = _model(texts), _devices(texts, "gpu"), parse_load(texts)
+    if len(devices) != 1:
+        raise InputError("Name the GPU that it ran on.", field="gpu")
+    if "results" not in texts and "tok_s" not in texts:
+        raise InputError("Type the measured speed, or give a benchmark's output.", field="tok_s")
+    result = diagnose(
+        model,
+        devices[0],
+        load,
+        parse_setup(texts),
+        tok_s=parse_number(texts["tok_s"], "tok_s") if "tok_s" in texts else None,
+        results=_results(texts, load) if "results" in texts else None,
+    )
+    named = {"gpu": devices[0].reference} | (
+        {"results": RESULTS_FILE} if "results" in texts else {}
+    )
+    return (
+        result,
+        diagnose_document(result),
+        ["diagnose", model.reference, *_flags({**texts, **named})],
+    )
+
+
+_ANSWERS: dict[str, Callable[[Texts], Answer]] = {
+    "compare": _compare,
+    "plan": _plan,
+    "check": _check,
+}
+
+
+def _texts(view: str, sent: object) -> Texts:
+    fields = {field.name: field for field in FORMS[view]}
+    if not isinstance(sent, dict):
+        raise InputError("The request must be a JSON object of fields.")
+    for name, text in sent.items():
+        if name not in fields:
+            raise InputError(f"No field {name!r:.40} here; there are {', '.join(fields)}.")
+        if not isinstance(text, str):
+            raise InputError(f"Send {name} as text.", field=name)
+        if len(text) > MAX_FIELD_LETTERS and fields[name].kind != "file":
+            raise InputError(f"That is over {MAX_FIELD_LETTERS} letters; shorten it.", field=name)
+    return {name: text for name in fields if (text := sent.get(name, "").strip())}
+
+
+def answer(view: str, sent: object) -> dict[str, str]:
+    """A view's markup for these fields, and the command line that gives the same result."""
+    result, document, words = _ANSWERS[view](_texts(view, sent))
+    command = shlex.join(["tokroof", *words])
+    return {"html": result_markup(result, document, command), "command": command}
+
+
+def catalog() -> dict[str, list[tuple[str, str, str]]]:
+    """What the pickers offer: a value, its label and a remark."""
+
+    def about(d: Device) -> str:
+        size = f"{d.memory_gb:g} GB, " if d.memory_gb else ""
+        return f"{d.vendor}, {size}{d.bandwidth_bytes_s / 1e9:,.0f} GB/s"
+
+    return {
+        "models": [
+            (m.name, m.name, f"{show_number(m.parameters / 1e9)}B parameters, {m.weights}")
+            for m in builtin_models()
+        ],
+        "gpus": [(d.slug, d.name, about(d)) for d in all_devices()],
+        "weights": [(n, n, f"{weight_format(n).bits:.2g} bits a weight") for n in WEIGHT_FORMATS],
+        "caches": [(n, n, f"{cache_format(n).element_bytes * 8:g} bits") for n in CACHE_FORMATS],
+        "classes": [(name, CLASSES.get(name, name), "") for name in GPU_CLASSES],
+        "engines": [(name, find_engine(name).title, "") for name in engine_names()],
+    }

@@ -1,0 +1,117 @@
+"""The page's server: this machine only, and nothing read on a request's say."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from tokroof.errors import InputError, TokroofError
+from tokroof.files import MAX_TEXT_BYTES, decode, parse_json
+from tokroof.report.html import STATIC, plotly_script
+from tokroof.units import show_bytes
+from tokroof.web.answers import answer, catalog
+from tokroof.web.forms import FORMS, index
+
+HOST = "127.0.0.1"
+MAX_REQUEST_BYTES = MAX_TEXT_BYTES
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; style-src 'self' 'unsafe-inline'; "
+    "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+# Stated here because Windows takes a file's type from its registry, where .js may be plain text.
+_TYPES = {".js": "text/javascript", ".css": "text/css"}
+
+
+def _refusal(status: int, message: str, field: str | None = None) -> web.Response:
+    return web.json_response({"error": message, "field": field}, status=status)
+
+
+@web.middleware
+async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Another site's page must not reach this server, by its own name for it or from afar."""
+    host = request.headers.get("Host", "").lower()
+    # Any port passes, so that an SSH tunnel may use another.
+    name, _, port = host.partition(":")
+    ours = name in (HOST, "localhost") and (not port or port.isdecimal())
+    if not ours or request.headers.get("Origin", f"http://{host}") != f"http://{host}":
+        return _refusal(403, f"This server answers only its own page, at {HOST} or localhost.")
+    response = await handler(request)
+    response.headers.update(_HEADERS)
+    return response
+
+
+def make_app() -> web.Application:
+    """The routes."""
+    folders = STATIC, Path(__file__).parent / "static"
+    paths = [plotly_script(), *(path for folder in folders for path in folder.iterdir())]
+    files = {path.name: path for path in paths if path.suffix in _TYPES}
+    # A thread a view: a long plan holds up only other plans.
+    workers = {view: ThreadPoolExecutor(1) for view in FORMS}
+    html, lists = index(), catalog()
+
+    async def home(request: web.Request) -> web.Response:
+        return web.Response(text=html, content_type="text/html")
+
+    async def static(request: web.Request) -> web.StreamResponse:
+        if not (path := files.get(request.match_info["name"])):
+            return _refusal(404, "No such file.")
+        return web.FileResponse(
+            path, headers={"Content-Type": f"{_TYPES[path.suffix]}; charset=utf-8"}
+        )
+
+    async def options(request: web.Request) -> web.Response:
+        return web.json_response(lists)
+
+    async def ask(request: web.Request) -> web.Response:
+        view = request.match_info["view"]
+        try:
+            body = await request.read()
+        except web.HTTPRequestEntityTooLarge:
+            limit = show_bytes(MAX_REQUEST_BYTES)
+            return _refusal(413, f"That is over the limit of {limit}; use the command line for it.")
+
+        def work() -> dict[str, str]:
+            return answer(view, parse_json(decode(body, "The request"), "The request"))
+
+        try:
+            return web.json_response(await asyncio.wrap_future(workers[view].submit(work)))
+        except TokroofError as error:
+            return _refusal(400, str(error), getattr(error, "field", None))
+
+    async def stop(app: web.Application) -> None:
+        for worker in workers.values():
+            worker.shutdown(wait=False, cancel_futures=True)
+
+    app = web.Application(middlewares=[_guard], client_max_size=MAX_REQUEST_BYTES)
+    app.router.add_get("/", home)
+    app.router.add_get("/static/{name}", static)
+    app.router.add_get("/api/catalog", options)
+    app.router.add_post(f"/api/{{view:{'|'.join(FORMS)}}}", ask)
+    app.on_cleanup.append(stop)
+    return app
+
+
+@contextlib.asynccontextmanager
+async def serving(port: int) -> AsyncIterator[str]:
+    """Serve the page, and give its address. Port 0 takes a free one."""
+    # A question that the page has replaced is dropped, if it is still waiting its turn.
+    runner = web.AppRunner(make_app(), handler_cancellation=True, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, HOST, port).start()
+        except OSError as error:
+            reason = os.strerror(error.errno or 0)
+            raise InputError(
+                f"Can't serve on port {port}: {reason}. Try --port 0 for a free one.", field="port"
+            ) from error
+        yield f"http://{HOST}:{runner.addresses[0][1]}/"
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,99 @@
+// Boxes that search a list as you type (ARIA's combobox), and the chips of the GPUs chosen.
+
+import { commit } from "./form.js";
+
+let catalog; // lists of [value, label, remark]
+
+function make(name, properties, ...children) {
+  const element = Object.assign(document.createElement(name), properties);
+  element.append(...children);
+  return element;
+}
+
+const squeezed = (text) => text.toLowerCase().replace(/[^a-z0-9]/g, "");
+const chosenIn = (store) => store.value.split(",").filter(Boolean);
+
+// Options with every word typed. The exact name is first, then names that have the words.
+function search(options, typed) {
+  const words = typed.split(/\s+/).map(squeezed);
+  const has = (parts) => words.every((word) => parts.some((part) => squeezed(part).includes(word)));
+  const rank = ([value, label]) =>
+    [value, label].map(squeezed).includes(squeezed(typed)) ? 0 : has([value, label]) ? 1 : 2;
+  return typed.includes(",") ? [] : options.filter(has).sort((a, b) => rank(a) - rank(b));
+}
+
+export function showChips(form) {
+  for (const chips of form.querySelectorAll("ul.chips")) {
+    const store = chips.nextElementSibling;
+    const chip = (value, index, all) => {
+      const label = catalog.gpus.find((option) => option[0] === value)?.[1] ?? value;
+      const remove = make("button", { type: "button", ariaLabel: `Remove ${label}` }, "×");
+      remove.onclick = () => {
+        commit(store, all.toSpliced(index, 1).join());
+        showChips(form);
+        store.nextElementSibling.focus();
+      };
+      return make("li", {}, label, remove);
+    };
+    chips.replaceChildren(...chosenIn(store).map(chip));
+  }
+}
+
+function addPicker(box) {
+  const list = make("ul", { id: `${box.id}-options`, role: "listbox", hidden: true, tabIndex: -1 });
+  let found = [];
+  let active = -1;
+  let before = box.value;
+
+  function highlight(index) {
+    active = index;
+    for (const [i, item] of [...list.children].entries()) item.ariaSelected = i === active;
+    list.children[active]?.scrollIntoView({ block: "nearest" });
+    box.setAttribute("aria-activedescendant", list.children[active]?.id ?? "");
+  }
+
+  function offer(options, first = -1) {
+    found = options;
+    const item = ([value, label, remark], i) => {
+      const properties = { id: `${list.id}-${i}`, role: "option", onclick: () => choose(value) };
+      return make("li", properties, label, make("small", {}, remark));
+    };
+    list.replaceChildren(...found.map(item));
+    list.hidden = !found.length;
+    box.ariaExpanded = !list.hidden;
+    highlight(first);
+  }
+
+  function choose(value) {
+    offer([]);
+    if (box.name) return commit(box, (before = value));
+    const store = box.previousElementSibling;
+    if (value.trim()) commit(store, [...chosenIn(store), value.trim()].join());
+    box.value = "";
+    showChips(box.form);
+  }
+
+  const options = catalog[box.dataset.options];
+  Object.assign(box, { role: "combobox", ariaAutoComplete: "list", ariaExpanded: false });
+  box.setAttribute("aria-controls", list.id);
+  box.after(list);
+  list.onmousedown = (event) => event.preventDefault(); // the box keeps the focus
+  box.onfocus = () => ((before = box.value), box.select());
+  box.onclick = () => list.hidden && offer(options);
+  box.oninput = (event) => event.isTrusted && offer(search(options, box.value), box.value ? 0 : -1);
+  box.onblur = () => (box.name && box.value !== before ? choose(box.value) : offer([]));
+  box.onkeydown = (event) => {
+    const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+    if (step && list.hidden) offer(options, 0);
+    else if (step) highlight((active + step + found.length) % found.length);
+    else if (event.key === "Enter") choose(found[active]?.[0] ?? box.value);
+    else if (event.key === "Escape") offer([]);
+    else return;
+    event.preventDefault();
+  };
+}
+
+export async function addPickers() {
+  catalog = await (await fetch("api/catalog")).json();
+  document.querySelectorAll("[data-options]").forEach(addPicker);
+}
