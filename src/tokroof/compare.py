@@ -10,6 +10,7 @@ from tokroof.cost.assemble import assemble
 from tokroof.cost.machine import Machine
 from tokroof.deployment.resolve import Deployment, DeviceLike, ModelLike
 from tokroof.deployment.setup import Setup
+from tokroof.display import Displayed
 from tokroof.errors import InputError
 from tokroof.estimate import check_users, estimate, with_users
 from tokroof.predict import Estimate, predict
@@ -62,7 +63,7 @@ class Gap:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Comparison:
+class Comparison(Displayed):
     """The sides, and each one's gaps to the slowest."""
 
     model: str

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tokroof.display import Displayed
 from tokroof.errors import InputError
 from tokroof.files import StrPath
 from tokroof.formats import weight_bytes, weight_format
@@ -24,7 +25,7 @@ class LayerInfo:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelInfo:
+class ModelInfo(Displayed):
     """A model's size. Parameters are the text decoder's; cache and state are one sequence's."""
 
     name: str
@@ -46,7 +47,7 @@ class ModelInfo:
 
 
 @dataclass(frozen=True)
-class ModelList:
+class ModelList(Displayed):
     """Built-in models, by name."""
 
     models: tuple[ModelInfo, ...]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tokroof.deployment.resolve import Deployment, DeviceLike, ModelLike, deploy
 from tokroof.deployment.setup import Setup
+from tokroof.display import Displayed
 from tokroof.errors import InputError
 from tokroof.fixes import find_fixes
 from tokroof.hardware.prices import cheapest, stale_note
@@ -34,7 +35,7 @@ def priced(deployment: Deployment, load: Load) -> Estimate:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sweep:
+class Sweep(Displayed):
     """One deployment as its users grow."""
 
     points: tuple[Estimate, ...]

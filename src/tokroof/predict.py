@@ -10,6 +10,7 @@ from tokroof.cost.machine import Machine
 from tokroof.cost.memory import Memory
 from tokroof.cost.step import Step, step
 from tokroof.deployment.resolve import Deployment
+from tokroof.display import Displayed
 from tokroof.hardware.price import Price
 from tokroof.ranges import Reference
 from tokroof.serving.arrivals import QUEUE_RUN_S, serve
@@ -29,7 +30,7 @@ class Fix:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Estimate:
+class Estimate(Displayed):
     """One replica under one load. The speeds are None where it doesn't fit."""
 
     model: str

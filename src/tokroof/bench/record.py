@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from tokroof.display import Displayed
 from tokroof.metrics import Summary
 from tokroof.units import plural
 
@@ -60,7 +61,7 @@ class Identity:
 
 
 @dataclass(frozen=True, kw_only=True)
-class BenchResult(Identity):
+class BenchResult(Identity, Displayed):
     """A whole run. `input_tokens` and `output_tokens` were asked for; the levels' really ran."""
 
     format: str = FORMAT

@@ -22,6 +22,7 @@ from tokroof.calibrate.factors import (
 from tokroof.calibrate.next_run import next_run
 from tokroof.deployment.resolve import Deployment, DeviceLike, ModelLike, resolve
 from tokroof.deployment.setup import Setup
+from tokroof.display import Displayed
 from tokroof.engines.profile import LIMITS, METRICS, SIZES, Figures, Profile, load_sizes
 from tokroof.errors import InputError
 from tokroof.observed import Observed, Results, half_range, observe
@@ -54,7 +55,7 @@ class FittedPoint:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Calibration:
+class Calibration(Displayed):
     """Errors are medians of |predicted / measured - 1|, by metric."""
 
     model: str

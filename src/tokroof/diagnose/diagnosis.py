@@ -10,6 +10,7 @@ from tokroof.diagnose.causes import Cause, rank_causes
 from tokroof.diagnose.changes import Change, helpful_changes
 from tokroof.diagnose.roofline import plausible_users
 from tokroof.diagnose.verdict import SPEEDS, CheckedPoint, Verdict, check, overall
+from tokroof.display import Displayed
 from tokroof.errors import InputError
 from tokroof.fixes import find_fixes
 from tokroof.observed import Observation, Observed, Results, observe
@@ -19,7 +20,7 @@ from tokroof.workload import Load
 
 
 @dataclass(frozen=True, kw_only=True)
-class Diagnosis:
+class Diagnosis(Displayed):
     """The figures from `speed` to `share_of_limit` are those of `points[point]`."""
 
     model: str

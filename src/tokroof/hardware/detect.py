@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tokroof.display import Displayed
 from tokroof.errors import InputError
 from tokroof.files import StrPath, check_writable, parse_toml, read_text, write_text
 from tokroof.hardware import probe
@@ -22,7 +23,7 @@ _RATES = ("measured_gb_s", "measured_tflops")
 
 
 @dataclass(frozen=True)
-class Detection:
+class Detection(Displayed):
     """What this machine has. `device` is None for a GPU neither in the catalog nor measured."""
 
     name: str

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tokroof.display import Displayed
 from tokroof.errors import InputError, did_you_mean
 from tokroof.files import StrPath
 from tokroof.hardware.catalog import all_devices, load_device
@@ -20,7 +21,7 @@ class GpuEntry:
 
 
 @dataclass(frozen=True)
-class GpuList:
+class GpuList(Displayed):
     """The devices that a filter picks."""
 
     gpus: tuple[GpuEntry, ...]
@@ -28,7 +29,7 @@ class GpuList:
 
 
 @dataclass(frozen=True)
-class PriceList:
+class PriceList(Displayed):
     """Instances, by GPU and then cheapest first."""
 
     prices: tuple[Price, ...]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from tokroof.display import Displayed
 from tokroof.plan.request import Ownership, Target
 from tokroof.predict import Estimate
 from tokroof.workload import Load
@@ -110,7 +111,7 @@ class Alternative:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class Plan(Displayed):
     """The cheapest option of each GPU type, cheapest first. With none, what to relax."""
 
     model: str
