@@ -138,7 +138,7 @@ def _simulate(
     requests, notes = _requests(load, options)
     longest = _longest_served(d, load, requests, options)
     e = estimate(d, longest)
-    too_long = requests.total > e.max_context
+    too_long = (requests.total > e.max_context) & e.fits
     served = requests.only(~too_long & e.fits)
     rules = scheduler_rules(d, bool(longest.batch))
     machine = assemble(d, longest).machine
@@ -253,9 +253,11 @@ def _too_long(e: Estimate, count: int, of: int, longest_tokens: int) -> str:
 
 
 def _queue_grows(outcome: Outcome) -> bool:
-    """Whether the queue, never empty through the later half of the arrivals, grew by a third."""
-    last_s = outcome.sent_s.max(initial=0)
-    queue = [at.queued for at in outcome.timeline if 0 < last_s / 2 <= at.time_s <= last_s]
-    if not queue:  # the arrivals took a sliver of the run
-        return bool(last_s) and outcome.peak_queued > outcome.sent_s.size / 2
-    return min(queue) > 0 and (len(queue) < 4 or queue[-1] > 4 / 3 * queue[0])
+    """Whether late arrivals found far more requests ahead of them than early ones, never none."""
+    size = outcome.sent_s.size
+    if size < 4 or not outcome.sent_s[-1]:
+        return False
+    ahead = np.arange(size) - np.searchsorted(np.sort(outcome.first_s), outcome.sent_s)
+    _, second, third, last = np.array_split(ahead, 4)
+    grew = last.mean() > 1.5 * second.mean() + max(10, size / 200)  # steady growth is 7 to 3
+    return bool(grew and third.min() > 0 and last.min() > 0)

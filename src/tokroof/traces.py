@@ -6,7 +6,7 @@ import json
 import math
 import re
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,9 @@ _CLOCK = re.compile(
     r"\s?(z|utc|gmt)?(?:([-+])(\d\d):?(\d\d)?)?$",
     re.I,
 )
+_JSON_OPENING = re.compile(r"(?:[^{}\n]*+\n)*?[ \t]*+(?=\{|\[\s*+[{\]])")  # past any title lines
+_CONTENT = re.compile(r"(?P<remark>(?:#|//|```).*)|[^\s,]")
+_NO_HASHES = array("q")
 _DAY_ZERO = datetime.datetime(2020, 1, 1)  # near, so that a float keeps microseconds
 _UTC_DAY_ZERO = _DAY_ZERO.replace(tzinfo=datetime.UTC)
 
@@ -104,7 +107,7 @@ class _Object:
     def error(self, cause: str) -> InputError:
         return InputError(f"{self.place}: {cause}")
 
-    def find(self, names: tuple[str, ...]) -> str | None:
+    def find(self, names: Collection[str]) -> str | None:
         return next((name for name in names if _key(name) in self.values), None)
 
     def text(self, column: str) -> str:
@@ -121,21 +124,22 @@ class _Object:
         return float(text) if text else None
 
 
-def _objects(text: str, name: str) -> Iterator[_Object]:
-    if re.match(r"\s*\[", text):
-        for number, value in enumerate(parse_json(text, name), start=1):
-            yield _Object(f"{name}, item {number}", value)
+def _objects(text: str, name: str, start: int) -> Iterator[_Object]:
+    """The objects of a JSON array or of JSON Lines, from this place in the text."""
+    if text[start] == "[":
+        items = parse_json("\n" * text.count("\n", 0, start) + text[start:].rstrip("`\n "), name)
+        yield from (_Object(f"{name}, item {i}", item) for i, item in enumerate(items, start=1))
         return
-    decoder, start, line = json.JSONDecoder(), re.compile(r"[^\s,]"), 1
-    counted = end = 0
-    while found := start.search(text, end):
+    decoder, line, counted = json.JSONDecoder(), 1, 0
+    while found := _CONTENT.search(text, start):
         line, counted = line + text.count("\n", counted, found.start()), found.start()
+        if found["remark"]:
+            start = found.end()
+            continue
         try:
-            value, end = decoder.raw_decode(text, counted)
+            value, start = decoder.raw_decode(text, counted)
         except (ValueError, RecursionError) as error:
-            raise InputError(
-                f"{name}, line {line}: not valid JSON; is it cut or edited?"
-            ) from error
+            raise InputError(f"{name}, line {line}: not valid JSON; is it cut?") from error
         yield _Object(f"{name}, line {line}", value)
 
 
@@ -143,12 +147,12 @@ def _rows(text: str, name: str) -> Iterator[tuple[Row | _Object, list[str]]]:
     """Each row, with the names of its time, input and output columns."""
     needs = _TIMES, _INPUTS, _OUTPUTS
     columns: list[str] = []
-    if not re.match(r"\s*(\{|\[\s*[{\]])", text):
+    if not (opening := _JSON_OPENING.match(text[:4000])):
         table = Table(text, name, needs)
         columns = [table.find(names) or "" for names in needs]
         yield from ((row, columns) for row in table)
         return
-    for item in _objects(text, name):
+    for item in _objects(text, name, opening.end()):
         columns = columns or [item.find(names) or names[0] for names in needs]
         yield item, columns
 
@@ -174,6 +178,7 @@ def _written_time(row: Row | _Object, column: str, days: dict[str, float]) -> tu
     cell = row.text(column)
     clock = _CLOCK.search(cell) if len(cell) < 80 else None
     day = cell[: clock.start()].rstrip("T, \u202f") if clock else ""
+    day, day_column = (day, column) if day else (row.text("date"), "date")
     # Without a date, 17:04 could be a spreadsheet's minutes and seconds.
     if not clock or not (day or clock[3]) or int(clock[1]) > 23 or int(clock[2]) > 59:
         raise row.error(f"{column} is {cell[:40]!r}; write seconds, or YYYY-MM-DD hh:mm:ss.")
@@ -188,7 +193,7 @@ def _written_time(row: Row | _Object, column: str, days: dict[str, float]) -> tu
     if day not in days:
         date = None
         if isinstance(row, Row):
-            date = Row(row.table, row.line, [day] * len(row.cells)).date(column)
+            date = Row(row.table, row.line, [day] * len(row.cells)).date(day_column)
         if date is None:
             raise row.error(f"{column} is {cell[:40]!r}; write it as YYYY-MM-DD hh:mm:ss.")
         days[day] = (date - _DAY_ZERO.date()).total_seconds()
@@ -257,7 +262,6 @@ def read_trace(
         if kind != (first_kind := first_kind or kind):
             raise row.error(f"{columns[0]} is {kind}, and {first_kind} above; write all alike.")
         if optional is None or isinstance(row, _Object):
-            find: Callable[[tuple[str]], str | None]
             find = row.table.find if isinstance(row, Row) else row.find
             optional = find(("cached_tokens",)), find(("hash_ids",))
         lengths = _tokens(row, columns[1]), _tokens(row, columns[2])
@@ -277,7 +281,10 @@ def read_trace(
     scale = _UNITS[_unit(columns, table[0], notes)] if first_kind == "a number" else 1
     if (float(table[0].max()) - float(table[0].min())) * scale > MAX_SPAN_S:
         raise InputError(f"{path} spans over 10 years; check its earliest and latest times.")
-    if (np.diff(table[0]) < 0).any():
+    back = -np.diff(table[0]).min(initial=0)
+    if first_kind == "a time of day" and back > 12 * 3600:
+        raise InputError(f"{path} seems to pass midnight; give its times their dates.")
+    if back:
         notes.append("The trace's times were out of order; sorted them.")
     order = np.argsort(table[0], kind="stable")[:requests]
     times = table[0, order]
@@ -301,6 +308,3 @@ def read_trace(
         notes=tuple(notes),
         warnings=tuple(warnings),
     )
-
-
-_NO_HASHES = array("q")

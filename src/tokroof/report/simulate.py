@@ -22,9 +22,9 @@ def _facts(s: Simulation) -> list[list[str]]:
         ["All users together", speed],
     ]
     if s.within_target is not None:
-        limits = {"first token": s.options.ttft_limit_s, "each token": s.options.tpot_limit_s}
-        target = " and ".join(f"{name} in {show_ms(t * 1e3)}" for name, t in limits.items() if t)
-        met = f"{int(s.within_target * 1000) / 10:g}% had the {target}".replace("the each", "each")
+        limits = {"to the first token": s.options.ttft_limit_s, "a token": s.options.tpot_limit_s}
+        target = " and ".join(f"{show_ms(t * 1e3)} {name}" for name, t in limits.items() if t)
+        met = f"{int(s.within_target * 1000) / 10:g}% within {target}"  # 99.99% is not 100%
         facts.append(["Goodput", f"{show_number(s.goodput_per_s or 0)} requests/s; {met}"])
     peaks = f"{s.peak_queued:,} queued, cache {s.peak_cache_use:.0%} full"
     facts.append(["A replica at worst", peaks])
@@ -36,7 +36,7 @@ def _facts(s: Simulation) -> list[list[str]]:
         each = f"{show_usd(s.usd_per_million_tokens)} a million output tokens"
         hourly = f"{show_usd(s.usd_per_hour)} an hour ({price_source(s.price)})"
         facts.append(["Cost", f"{each}, at {hourly}"])
-    return [*facts, ["Step times rest on", BASES[s.basis or "extrapolated"]]]
+    return [*facts, ["Rests on", BASES[s.basis or "extrapolated"]]]
 
 
 def _over_time(s: Simulation) -> Grid:
@@ -81,5 +81,6 @@ def simulation_document(s: Simulation) -> Document:
         f"Run with: context up to {s.max_context:,} tokens, {plural(s.max_seqs, 'request')} and "
         f"{s.token_budget:,} tokens a step at most, memory share {s.memory_fraction:.2f}."
     )
-    notes = [limits, *s.notes] if s.fits else e.notes
+    error = "These figures carry the error of the predicted step times; estimate gives its range."
+    notes = [error, limits, *s.notes] if s.fits else e.notes
     return Document(title, blocks + footnotes(notes, s.warnings), to_data(s.timeline))

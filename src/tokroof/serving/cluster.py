@@ -78,7 +78,8 @@ def play(
     ledger = Ledger(*(column.data for column in columns))
     times = StepTimes(m, int(total.max(initial=1)))
     replicas = [Replica(m, times, rules, ledger) for _ in range(count)]
-    timeline = _Timeline(replicas, m.policy.cache_bytes)
+    cache_bytes = max(m.policy.cache_bytes, 1)
+    timeline = _Timeline(replicas, cache_bytes)
 
     sends = [*requests.sent_s.tolist(), math.inf]  # sorted, so already a heap
     wakes = [(math.inf, 0)]  # each replica's `until_s`, among earlier values of it
@@ -118,5 +119,5 @@ def play(
         sum(replica.preemptions for replica in replicas),
         sum(replica.recomputed_tokens for replica in replicas),
         max(replica.peak_queued for replica in replicas),
-        min(max(replica.peak_bytes for replica in replicas) / m.policy.cache_bytes, 1),
+        min(max(replica.peak_bytes for replica in replicas) / cache_bytes, 1),
     )
