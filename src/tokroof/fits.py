@@ -1,6 +1,7 @@
 """Which built-in models run on one machine, in which format, at what context and how fast."""
 
 import dataclasses
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -17,7 +18,7 @@ from tokroof.models.catalog import builtin_models
 from tokroof.models.shape import Model
 from tokroof.predict import Estimate, predict
 from tokroof.serving.arrivals import serve
-from tokroof.units import check_count, check_range
+from tokroof.units import GIB, check_count, check_range
 from tokroof.workload import MAX_TOKENS, Load
 
 DEFAULT_CONTEXT = 8192
@@ -30,6 +31,7 @@ _NARROWER = {  # widest first, and none under 4 bits
 }
 _NARROWER_ON_SERVERS = ("fp8", "awq")
 _EIGHT_BIT_CACHE = {"llamacpp": "q8_0", "vllm": "fp8", "sglang": "fp8", "trtllm": "fp8"}
+SYSTEM_BYTES = 24 * GIB  # for offloaded experts: what a machine with 32 GB can spare
 _ALIKE = 1.15  # sizes within this ratio, in all and active, are near-identical to a chooser
 
 
@@ -66,6 +68,7 @@ class Fits:
     usable_tok_s: float
     largest: str | None  # at a usable speed
     models: tuple[Fit, ...]
+    offloaded: Fit | None  # a larger model that is usable with some experts in system memory
     too_large: tuple[str, ...]
     too_short: tuple[str, ...]  # their stated limit is under the asked context
     notes: tuple[str, ...]
@@ -84,6 +87,8 @@ def fits(
     setup, models = setup or Setup(), builtin_models()
     device = deploy(models[0], gpu, Setup(memory=setup.memory)).device
     setup = dataclasses.replace(setup, engine=_engine(device, setup))
+    if engine_name(setup.engine or "") == "llamacpp":  # it reserves memory for every slot
+        setup = dataclasses.replace(setup, max_seqs=setup.max_seqs or 1)
     reply = min(_REPLY, context_tokens // 4)
     prompt = min(_PROMPT, context_tokens // 2)
     load = Load(
@@ -104,7 +109,7 @@ def fits(
         if e:
             found.append(_fit(e, usable_tok_s, found))
         else:
-            too_large.append(model.name)
+            too_large.append(model)
     if refusals and not (found or too_large):
         raise refusals[0]
     notes = list(device.notes)
@@ -119,7 +124,8 @@ def fits(
         usable_tok_s=usable_tok_s,
         largest=next((fit.model for fit in found if fit.usable), None),
         models=tuple(found),
-        too_large=tuple(too_large),
+        offloaded=_offloaded(too_large, device, setup, load, usable_tok_s, found),
+        too_large=tuple(model.name for model in too_large),
         too_short=tuple(too_short),
         notes=tuple(notes),
     )
@@ -141,7 +147,7 @@ def _engine(device: Device, setup: Setup) -> str:
 
 
 def _formats(model: Model, setup: Setup) -> Iterator[Setup]:
-    """Widest first. An 8-bit cache costs less quality than narrower weights, so it comes first."""
+    """Widest first. The cache goes to 8 bits after the weights do, and before they go lower."""
     engine = engine_name(setup.engine or "")
     bits = weight_format(model.weights).bits
     narrower = _NARROWER.get(engine, _NARROWER_ON_SERVERS)
@@ -152,7 +158,12 @@ def _formats(model: Model, setup: Setup) -> Iterator[Setup]:
         names[0] = "fp16"
     caches = [None, _EIGHT_BIT_CACHE[engine]] if engine in _EIGHT_BIT_CACHE else [None]
     for weights in [setup.weights] if setup.weights else names:
-        for cache in [setup.kv_dtype] if setup.kv_dtype else caches:
+        wide = (
+            len(names) > 1
+            and not setup.weights
+            and weight_format(weights or model.weights).bits >= 16
+        )
+        for cache in [setup.kv_dtype] if setup.kv_dtype or wide else caches:
             yield dataclasses.replace(setup, weights=weights, kv_dtype=cache)
 
 
@@ -175,6 +186,32 @@ def _widest(
     if len(refusals) == len(tried):
         raise refusals[0]
     return max(slow, key=lambda e: e.user_tok_s or 0, default=None)
+
+
+def _offloaded(
+    models: list[Model], device: Device, setup: Setup, load: Load, usable_tok_s: float,
+    found: list[Fit],
+) -> Fit | None:  # fmt: skip
+    """The first of these models that is usable in 4 bits with the fewest experts on the CPU."""
+    if engine_name(setup.engine or "") != "llamacpp" or device.kind in ("unified", "cpu"):
+        return None
+    least = next((fit.parameters for fit in found if fit.usable), 0)
+    for model in models:
+        layers = sum(count for count, _ in model.expert_blocks)
+        if not layers or model.parameters <= least:
+            continue
+        weights = setup.weights or (None if model.fixed_expert_format else "Q4_K_M")
+
+        def keeping(count: int, model: Model = model, weights: str | None = weights) -> Deployment:
+            chosen = dataclasses.replace(setup, weights=weights, cpu_experts=count)
+            return resolve(model, device, chosen)
+
+        count = bisect_left(range(layers + 1), True, 1, key=lambda n: _starts(keeping(n), load))
+        if count <= layers and keeping(count).stored.experts * count / layers <= SYSTEM_BYTES:
+            e = predict(keeping(count), load)
+            if (e.user_tok_s or 0) >= usable_tok_s:
+                return _fit(e, usable_tok_s, [])
+    return None
 
 
 def _starts(d: Deployment, load: Load) -> bool:

@@ -30,7 +30,7 @@ def describe(choice: Choice, judge: Judge, options: PlanOptions) -> Option:
         started = None
     ttft_ms, tpot_ms, total = e.ttft_ms or 0, e.tpot_ms or 0, (e.total_tok_s or 0) * replicas
     max_load, price = judge.max_load(d, replicas), bill.price
-    tail = judge.simulated(d, replicas)
+    tail, api = judge.simulated(d, replicas), options.api
     hours = HOURS_PER_MONTH * (options.buy.utilisation if options.buy else 1)
     most_tok_s = replicas * _tok_s(judge, d, max_load / replicas)
     return Option(
@@ -52,9 +52,9 @@ def describe(choice: Choice, judge: Judge, options: PlanOptions) -> Option:
         usd_per_month=bill.usd_per_hour * hours,
         usd_per_million_tokens=e.usd_per_million_tokens or 0,
         purchase_usd=bill.purchase_usd,
-        provider=price and price.provider,
-        instance=price and price.instance,
-        price_date=price and price.as_of,
+        provider=price.provider if price else None,
+        instance=price.instance if price else None,
+        price_date=price.as_of if price else None,
         marketplace=bool(price and price.marketplace),
         spot=bool(price and price.kind == "spot"),
         instances=bill.instances,
@@ -71,11 +71,12 @@ def describe(choice: Choice, judge: Judge, options: PlanOptions) -> Option:
             e, *((tail.ttft_ms, tail.tpot_ms) if tail else (ttft_ms, tpot_ms))
         ),
         tokens_per_joule=e.tokens_per_joule,
-        break_even=options.api
-        and _break_even(options.api, e, bill.usd_per_hour, hours, total, most_tok_s),
+        break_even=_break_even(api, e, bill.usd_per_hour, hours, total, most_tok_s)
+        if api
+        else None,
         basis=e.basis,
         unchecked=d.unchecked,
-        launch_command=started and started.command,
+        launch_command=started.command if started else None,
         launch_notes=started.notes if started else (),
         estimate_args=(
             *(d.model.reference, "--gpu", d.device.reference),

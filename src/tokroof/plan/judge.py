@@ -40,6 +40,7 @@ class Judge:
 
     load: Load
     target: Target
+    simulates: ClassVar[bool] = False
     growth: ClassVar[int] = 8  # the counts tried grow by one in this many, before a bisection
 
     @property

@@ -18,6 +18,7 @@ from tokroof.predict import Estimate
 from tokroof.serving.steady import Lengths, cache_places
 
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
+_VLLM_CACHES = {"bf16": "bfloat16", "int8": "int8_per_token_head", "int4": "int4_per_token_head"}
 _GGUF_FLOATS = {"fp16": "f16", "fp32": "f32"}
 _LLAMA_BATCH = 2048  # llama.cpp's logical batch, which must hold a step
 _HEADS = "PATH_TO_EAGLE3_HEADS"
@@ -101,13 +102,12 @@ def _dtype(d: Deployment) -> str | None:
     return None if d.device.bf16 or d.weights.name in _DTYPES else "float16"
 
 
-def _narrow_cache(e: Estimate) -> str | None:
-    return e.kv_dtype if e.deployment.cache.element_bytes < 2 else None
-
-
-def _wide_cache(e: Estimate) -> str | None:
-    """The 16-bit type by name, where the checkpoint would otherwise choose its own."""
-    return _DTYPES.get(e.kv_dtype) if e.deployment.model.kv_dtype else None
+def _cache(e: Estimate, spellings: dict[str, str]) -> str | None:
+    """The cache type, unless it is the 16 bits that the engine would take anyway."""
+    d = e.deployment
+    if d.cache.element_bytes < 2:
+        return spellings.get(e.kv_dtype, e.kv_dtype)
+    return spellings.get("bf16") if d.model.kv_dtype else None
 
 
 def _above_one(count: int) -> int | None:
@@ -143,6 +143,8 @@ def _vllm(e: Estimate, notes: list[str]) -> tuple[list[str], Flags]:
         speculation = json.dumps(
             {"method": method, "model": draft, "num_speculative_tokens": s.tokens}
         )
+    if 1 < e.ep < e.tp:
+        notes.append(f"vLLM spreads experts over all {e.tp} GPUs, not {e.ep}.")
     online = "fp8_per_tensor" if d.engine.is_current else "fp8"
     words = [*_extends(e, "VLLM_ALLOW_LONG_MAX_MODEL_LEN"), "vllm", "serve", _checkpoint(d, notes)]
     return words, {
@@ -151,7 +153,7 @@ def _vllm(e: Estimate, notes: list[str]) -> tuple[list[str], Flags]:
         "--enable-expert-parallel": e.ep > 1,
         "--dtype": _dtype(d),
         "--quantization": _quantises(d) and online,
-        "--kv-cache-dtype": _narrow_cache(e) or _wide_cache(e),
+        "--kv-cache-dtype": _cache(e, _VLLM_CACHES),
         "--max-model-len": e.max_context,
         "--max-num-seqs": seqs,
         "--max-num-batched-tokens": e.token_budget,
@@ -175,7 +177,6 @@ def _heads(notes: list[str]) -> str:
 
 def _sglang(e: Estimate, notes: list[str]) -> tuple[list[str], Flags]:
     d = e.deployment
-    cache = _narrow_cache(e) or (_wide_cache(e) and "bf16")
     flags: Flags = {
         "--model-path": _checkpoint(d, notes),
         "--tp-size": _above_one(e.tp),
@@ -183,7 +184,7 @@ def _sglang(e: Estimate, notes: list[str]) -> tuple[list[str], Flags]:
         "--ep-size": _above_one(e.ep),
         "--dtype": _dtype(d),
         "--quantization": _quantises(d) and "fp8",
-        "--kv-cache-dtype": "fp8_e4m3" if cache == "fp8" else cache,
+        "--kv-cache-dtype": _cache(e, {"fp8": "fp8_e4m3", "bf16": "bf16"}),
         "--context-length": e.max_context,
         "--max-running-requests": e.max_seqs,
         "--chunked-prefill-size": e.token_budget,
@@ -213,7 +214,7 @@ def _trtllm(e: Estimate, notes: list[str]) -> tuple[list[str], Flags]:
         "--tp_size": _above_one(e.tp),
         "--pp_size": _above_one(e.pp),
         "--ep_size": _above_one(e.ep),
-        "--kv_cache_dtype": _narrow_cache(e),
+        "--kv_cache_dtype": _cache(e, {}),
         "--max_seq_len": e.max_context,
         "--max_batch_size": min(e.max_seqs, e.token_budget),
         "--max_num_tokens": e.token_budget,
@@ -235,12 +236,23 @@ def _gguf(d: Deployment, notes: list[str], role: str = "") -> list[str]:
     return ["--hf-repo", d.model.hub_id, "--hf-file", file]
 
 
+def _slots(e: Estimate) -> tuple[int, int]:
+    """llama.cpp's slots and their tokens: a whole context each, or else all that there is."""
+    if e.kv_capacity_requests >= e.max_seqs:
+        return e.max_seqs, e.max_seqs * e.max_context
+    p = assemble(e.deployment, e.load).machine.policy
+    # Windows and recurrent states are reserved for each slot, however short its request.
+    each = p.window_token_bytes * min(p.window, e.max_context) + p.state_bytes
+    spare = p.cache_bytes - p.full_token_bytes * e.max_context
+    slots = max(min(e.max_seqs, int(spare / each)), 1) if each else e.max_seqs
+    tokens = int((p.cache_bytes - slots * each) / max(p.full_token_bytes, 1)) // 256 * 256
+    return slots, min(max(tokens, e.max_context), slots * e.max_context)
+
+
 def _llamacpp(e: Estimate, notes: list[str]) -> tuple[list[str], Flags]:
     d = e.deployment
     words = ["llama-server", *_gguf(d, notes)]
-    # Slots get a whole context each where the cache allows; otherwise they share what there is.
-    shared = e.kv_capacity_requests < e.max_seqs
-    tokens = e.kv_capacity_tokens // 256 * 256 if shared else e.max_seqs * e.max_context
+    slots, tokens = _slots(e)
     cache = None if e.kv_dtype == "fp16" else _GGUF_FLOATS.get(e.kv_dtype, e.kv_dtype)
     # llama.cpp counts the output projection as one more layer, and offloads it first.
     layers = d.model.layers + 1 - d.setup.cpu_layers if d.setup.cpu_layers else "all"
@@ -251,9 +263,9 @@ def _llamacpp(e: Estimate, notes: list[str]) -> tuple[list[str], Flags]:
         notes.append("The GGUF must hold the model's MTP heads.")
     return words, {
         "--spec-draft-n-max": d.speculation and d.speculation.tokens,
-        "--ctx-size": max(tokens, e.max_context),
-        "--parallel": e.max_seqs,
-        "--kv-unified": shared,
+        "--ctx-size": tokens,
+        "--parallel": slots,
+        "--kv-unified": tokens < slots * e.max_context,
         "--batch-size": e.token_budget if e.token_budget > _LLAMA_BATCH else None,
         "--ubatch-size": e.token_budget,
         "--gpu-layers": 0 if d.device.kind == "cpu" else layers,

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
+from tokroof.errors import InputError
 from tokroof.plan.cheapest import Choice, affordable, cheapest_first
 from tokroof.plan.figures import alternative
 from tokroof.plan.judge import Judge
@@ -34,14 +35,12 @@ def _looser(question: Question) -> tuple[Choice, Judge] | None:
         return None
     best = min(idle, key=lambda floor: target.excess(*floor))
     for slack in _SLACKS:
-        limits = {
-            name: limit and (limit if limit >= slack * reached else _rounded_up(slack * reached))
-            for name, limit, reached in (
-                ("ttft_s", target.ttft_s, best[0] / 1e3),
-                ("tpot_s", target.tpot_s, best[1] / 1e3),
-            )
-        }
-        looser = dataclasses.replace(judge, target=dataclasses.replace(target, **limits))
+        ttft_s, tpot_s = (
+            limit and (limit if limit >= slack * ms / 1e3 else _rounded_up(slack * ms / 1e3))
+            for limit, ms in zip((target.ttft_s, target.tpot_s), best, strict=True)
+        )
+        wider = dataclasses.replace(target, ttft_s=ttft_s, tpot_s=tpot_s)
+        looser = dataclasses.replace(judge, target=wider)
         if choice := next(cheapest_first(question.variants, looser, budget), None):
             return choice, looser
     return None
@@ -53,7 +52,7 @@ def _changes(question: Question) -> Iterator[tuple[str, tuple[str, ...], dict[st
         yield "allow 4-bit weights", ("--allow-4bit",), {"allow_4bit": True}
     if o.formats:
         yield "drop --formats", (), {"formats": ()}
-    if o.setup.max_context != load.total_tokens:
+    if o.setup.max_context != load.total_tokens and not question.judge.simulates:
         shortest = dataclasses.replace(o.setup, max_context=load.total_tokens)
         args = "--max-context", str(load.total_tokens)
         yield "refuse requests longer than the mean", args, {"setup": shortest}
@@ -77,7 +76,7 @@ def relax(question: Question) -> tuple[tuple[Choice, Judge] | None, tuple[Altern
         needed = _rounded_up(dearer.bill.purchase_usd or dearer.bill.usd_per_hour)
         args = "--budget", f"{needed:.12g}"
         found.append(alternative(f"spend up to {show_usd(needed)}", args, dearer))
-    if slower := _looser(question):
+    if (slower := _looser(question)) and slower[1] != question.judge:
         nearest = nearest or slower
         was, now = question.judge.target, slower[1].target
         limits = [
@@ -92,7 +91,11 @@ def relax(question: Question) -> tuple[tuple[Choice, Judge] | None, tuple[Altern
         flags = tuple(word for name, _, ms in limits for word in (name, f"{ms:.10g}ms"))
         found.append(alternative(change, flags, slower[0]))
     for change, flags, options in _changes(question):
-        if choice := question.best_with(**options):
+        try:
+            choice = question.best_with(**options)
+        except InputError:  # nothing is priced that way
+            continue
+        if choice:
             nearest = nearest or (choice, question.judge)
             found.append(alternative(change, flags, choice))
     return nearest, tuple(found)

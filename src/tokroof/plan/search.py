@@ -41,8 +41,7 @@ def plan(
     traffic, target = traffic or Load(), target or Target()
     question = ask(model, traffic, target, options or PlanOptions(), notes, warnings)
     judge, options = question.judge, question.options
-    simulates = target.percentile or not isinstance(traffic, Load)
-    most = SIMULATED_OPTIONS if simulates and not options.gpus else None
+    most = SIMULATED_OPTIONS if judge.simulates and not options.gpus else None
     chosen = list(itertools.islice(question.choices(), most))
     if len(chosen) == most:
         notes.append(f"Only the {most} cheapest GPU types are simulated; name others with --gpus.")
@@ -60,6 +59,7 @@ def plan(
     if options.buy and options.buy.watts is None:
         unknown = [c.deployment.device.name for c in chosen if not c.deployment.device.tdp_w]
         warnings += [f"The {name}'s power isn't known or counted; set --watts." for name in unknown]
+    four_bit = _with_4bit(question, chosen[0], notes) if chosen else None
     answered = {option.gpu for option in found}
     return Plan(
         model=question.model.name,
@@ -67,7 +67,7 @@ def plan(
         target=judge.target,
         ownership=options.buy,
         options=found,
-        with_4bit=_with_4bit(question, chosen[0]) if chosen else None,
+        with_4bit=four_bit,
         nearest_miss=miss,
         relax=changes,
         misses={d.name: why_not(question, d.slug) for d in named if d.slug not in answered},
@@ -77,10 +77,14 @@ def plan(
     )
 
 
-def _with_4bit(question: Question, best: Choice) -> Alternative | None:
+def _with_4bit(question: Question, best: Choice, notes: list[str]) -> Alternative | None:
     options, usd = question.options, best.bill.usd_per_hour
     if options.allow_4bit or options.formats or options.setup.weights:
         return None
     wider = dataclasses.replace(question, options=dataclasses.replace(options, allow_4bit=True))
     choice = next(cheapest_first(wider.variants, question.judge, options.budget, usd), None)
-    return choice and alternative("allow 4-bit weights", ("--allow-4bit",), choice)
+    if choice:
+        return alternative("allow 4-bit weights", ("--allow-4bit",), choice)
+    if best.deployment.weights.bits >= 8:
+        notes.insert(0, "--allow-4bit would save nothing.")
+    return None

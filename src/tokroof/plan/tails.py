@@ -30,6 +30,7 @@ class TailJudge(Judge):
 
     trace: Trace | None = None
     lengths: str = "uniform"  # where there is no trace
+    simulates: ClassVar[bool] = True
     growth: ClassVar[int] = 3
 
     @functools.cached_property

@@ -1,8 +1,10 @@
 """The models that fit a machine, in words."""
 
-import shlex
+from collections import Counter
 
-from tokroof.fits import Fit, Fits
+from tokroof.errors import UnsupportedError
+from tokroof.fits import SYSTEM_BYTES, Fit, Fits
+from tokroof.plan.launch import launch
 from tokroof.report.document import Block, Document, Grid, Text, footnotes
 from tokroof.units import plural, show_bytes, show_ms, show_number
 
@@ -45,6 +47,14 @@ def _answer(result: Fits) -> list[Block]:
     dense = next((fit for fit in usable if fit.active_parameters == fit.parameters), usable[0])
     if dense is not usable[0]:
         blocks.append(_headline("Largest without experts", dense))
+    if more := result.offloaded:
+        d = more.estimate.deployment
+        flags = f"--cpu-experts {d.setup.cpu_experts}"
+        blocks.append(
+            _headline(
+                f"Largest with experts on the CPU ({flags}; no measurement has checked it)", more
+            )
+        )
     return blocks
 
 
@@ -64,6 +74,23 @@ def _left_out(result: Fits, shown: list[Fit]) -> str:
     return words and f"Not listed: {words}.{' --all lists all that fit.' * bool(others or slow)}"
 
 
+def _offloading(fit: Fit) -> str:
+    host = fit.estimate.deployment.host
+    return (
+        f"Offloading is a guess: a {host.name if host else 'CPU'} with "
+        f"{show_bytes(SYSTEM_BYTES)} of free memory; see tokroof estimate --host."
+    )
+
+
+def _start(fit: Fit) -> list[Block]:
+    try:
+        started = launch(fit.estimate)
+    except UnsupportedError:
+        return []
+    words = Text(f"Start {fit.model} with:")
+    return [words, Text(started.command, "code"), *map(Text, started.notes)]
+
+
 def fits_document(result: Fits, *, show_all: bool = False) -> Document:
     """The answer of `fits`."""
     name = f"{result.gpu_count} x {result.gpu_name}" if result.gpu_count > 1 else result.gpu_name
@@ -74,9 +101,10 @@ def fits_document(result: Fits, *, show_all: bool = False) -> Document:
         return Document(title, [none, *footnotes([_left_out(result, []), *result.notes], ())])
     distinct = [fit for fit in result.models if not fit.like and (fit.usable or not result.largest)]
     shown = list(result.models) if show_all else distinct[:SHOWN]
+    alike = Counter(fit.like for fit in result.models)
     rows = [
         [
-            fit.model,
+            fit.model + (f" +{alike[fit.model]}" if alike[fit.model] and not show_all else ""),
             _size(fit),
             _format(fit),
             show_bytes(fit.weight_bytes),
@@ -93,16 +121,17 @@ def fits_document(result: Fits, *, show_all: bool = False) -> Document:
         "that fits and is fast enough. tok/s: with the context full. Prompt: the wait to read one "
         "that fills it. Up to: the longest context that fits."
         + " Size: in all/active." * any("/" in row[1] for row in rows)
+        + " +N: more of about that size." * any(" +" in row[0] for row in rows)
         + " * An 8-bit cache." * any(row[2].endswith("*") for row in rows),
         _left_out(result, shown),
+        _offloading(result.offloaded) if result.offloaded else "",
         *result.notes,
     ]
     blocks = [
         *_answer(result),
         Grid(header, rows, "lrl"),
+        *_start(shown[0]),
         *footnotes([note for note in notes if note], ()),
-        Text("For the working:", "note"),
-        Text(shlex.join(["tokroof", "estimate", *shown[0].estimate_args]), "code"),
     ]
     records = [{key: getattr(fit, key) for key in _RECORD} for fit in result.models]
     return Document(title, blocks, records)

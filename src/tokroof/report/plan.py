@@ -12,7 +12,7 @@ from tokroof.report.estimate import software, span
 from tokroof.units import plural, show_ms, show_number, show_usd
 
 SHOWN = 6
-_VERBOSE = re.compile(r"^(GeForce|Apple|Instinct|Radeon|Tesla) | \((HGX|one GPU)\)")
+_VERBOSE = re.compile(r"^(GeForce|Apple|Instinct|Radeon|Tesla) | \((HGX|one GPU)\)| Blackwell")
 _MARKS = {
     "*": "rented on a marketplace of third parties' machines, whose price and quality vary",
     "s": "a spot instance, which may be taken away",
@@ -84,8 +84,9 @@ def _source(o: Option) -> str:
     cost = f"{show_usd(o.usd_per_hour)} an hour"
     if not o.provider:
         return f"{cost}, at your price"
+    room = ", room for more replicas at no cost" * (o.idle_gpus >= o.gpu_count)
     kinds = ", marketplace" * o.marketplace + ", spot" * o.spot
-    idle = f"; {plural(o.idle_gpus, 'GPU')} idle" if o.idle_gpus else ""
+    idle = f"; {plural(o.idle_gpus, 'GPU')} idle{room}" if o.idle_gpus else ""
     return f"{cost}: {o.instances:,} x {o.provider} {o.instance}{kinds}, {o.price_date}{idle}"
 
 

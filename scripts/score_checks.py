@@ -1,0 +1,280 @@
+"""Scores `diagnose` and `calibrate`: the figures in docs/checking-a-server.md.
+
+python scripts/score_checks.py ../shared/measurements/scored ../shared/models/configs
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import math
+import random
+from collections import Counter, defaultdict
+from statistics import fmean, median
+
+import numpy as np
+
+from tokroof.bench.measurements import Point, gather
+from tokroof.calibrate.calibration import fit_profile
+from tokroof.calibrate.factors import Predictor, fit, log_measured
+from tokroof.deployment.resolve import deploy
+from tokroof.deployment.setup import Setup
+from tokroof.diagnose.diagnosis import diagnose
+from tokroof.diagnose.verdict import check
+from tokroof.engines.constants import all_constants
+from tokroof.engines.profile import METRICS
+from tokroof.errors import InputError
+from tokroof.fit import table
+from tokroof.fit.speed import Sample, SpeedFit
+from tokroof.hardware.catalog import load_device
+from tokroof.observed import Observation, Observed
+from tokroof.predict import predict
+from tokroof.simulate import simulate
+from tokroof.workload import Load
+
+MODELS = ("qwen3-4b", "llama-2-7b", "llama-3.1-8b", "qwen3-32b", "qwen3-30b-a3b", "llama-3.1-70b")
+GPUS = ("h100-sxm", "a100-sxm-80gb", "l40s", "l4", "rtx-4090", "rtx-3090", "mi300x")
+FAULTS = (
+    "eager", "transformers", "cpu_offload", "full_cache", "batch_limit", "slow_link",
+    "slow_format", "pcie_card", "throttled",
+)  # fmt: skip
+NOISE = 0.1  # the standard deviation of each figure, in natural log
+NOTICEABLE = 1.5  # a planted fault makes TPOT or throughput at least this much worse somewhere
+SWEEP_POINTS = 8
+
+
+def plant(fault, rng):
+    """A model, the GPU and set-up that its owner describes, and those that really run."""
+    model, gpu = rng.choice(MODELS), load_device(rng.choice(GPUS))
+    weights = rng.choice(["awq", "fp8"] if fault == "slow_format" else [None, None, "fp8", "awq"])
+    said = Setup(
+        weights=weights, gpu_count=rng.choice([2, 4] if fault == "slow_link" else [1, 1, 2])
+    )
+    real_gpu, changes = gpu, {}
+    if fault == "eager":
+        changes = {"eager": True}
+    elif fault == "transformers":
+        said, changes = Setup(), {"engine": "transformers"}
+    elif fault == "cpu_offload":
+        said = Setup(weights=rng.choice(["Q4_K_M", "Q8_0"]))
+        changes = {"cpu_layers": rng.randint(1, 30)}
+    elif fault == "full_cache":
+        changes = {"memory_fraction": rng.uniform(0.15, 0.9)}
+    elif fault == "batch_limit":
+        changes = {"max_seqs": rng.randint(1, 32)}
+    elif fault == "slow_link":
+        rate = 7.9e9 if gpu.link.startswith("pcie") else rng.choice([15.8e9, 31.5e9, 63e9])
+        real_gpu = dataclasses.replace(gpu, link="pcie", link_bytes_s=rate, mesh=False)
+    elif fault == "slow_format":
+        changes = {"weights": "nf4" if weights == "awq" else "bnb-int8"}
+    elif fault == "pcie_card":
+        gpu, real_gpu = map(
+            load_device,
+            rng.choice([("h100-sxm", "h100-pcie"), ("a100-sxm-80gb", "a100-pcie-40gb")]),
+        )
+    else:
+        share = rng.uniform(0.2, 0.6)
+        rates = "bandwidth_bytes_s", "half_flops", "fp32_flops", "fp8_flops"
+        slower = {name: share * rate for name in rates if (rate := getattr(gpu, name))}
+        real_gpu = dataclasses.replace(gpu, **slower)
+    return model, (gpu, said), (real_gpu, dataclasses.replace(said, **changes))
+
+
+def _is_noticeable(model, said, real, loads):
+    with contextlib.suppress(InputError):
+        pairs = [
+            [predict(deploy(model, *server), load) for server in (said, real)] for load in loads
+        ]
+        return all(e.fits for pair in pairs for e in pair) and any(
+            max(bad.tpot_ms / good.tpot_ms, good.total_tok_s / bad.total_tok_s) >= NOTICEABLE
+            for good, bad in pairs
+        )
+    return False
+
+
+def planted_case(fault, typed, rng):
+    """The diagnosis of a simulated server, from one typed speed or from a file of three levels."""
+    while True:
+        model, said, real = plant(fault, rng)
+        prompt, reply = rng.choice([(128, 128), (512, 256), (2048, 256)])
+        levels = [rng.choice([1, 1, 16, 64])] if typed else [1, 8, rng.choice([32, 64])]
+        loads = [
+            Load(input_tokens=prompt, output_tokens=reply, users=users, requests=max(8, 4 * users))
+            for users in levels
+        ]
+        if _is_noticeable(model, said, real, loads):
+            break
+    points = []
+    for load in loads:
+        run = simulate(model, real[0], load, real[1])
+        means = run.ttft_ms.mean, run.tpot_ms.mean, run.total_tok_s
+        noisy = {m: x * math.exp(rng.gauss(0, NOISE)) for m, x in zip(METRICS, means, strict=True)}
+        lengths = {"input_tokens": prompt, "output_tokens": reply}
+        points.append(Point(**lengths, users=load.users, requests=load.requests, **noisy))
+    if not typed:
+        return diagnose(model, said[0], None, said[1], results=gather("simulate", points, ()))
+    tok_s = points[0].total_tok_s if levels[0] > 1 else 1e3 / points[0].tpot_ms
+    return diagnose(model, said[0], loads[0], said[1], tok_s=tok_s)
+
+
+def top_two_shares(typed, cases, seed=0):
+    """For each fault, the share of cases that rank it first or second. `normal` is a miss."""
+    rng = random.Random(seed)
+    return {
+        fault: fmean(
+            fault in [cause.name for cause in planted_case(fault, typed, rng).causes[:2]]
+            for _ in range(cases)
+        )
+        for fault in FAULTS
+    }
+
+
+def read_samples(tables, configs):
+    """The rows that the predictor can answer."""
+    samples = []
+    for row in table.read_measurements([tables], configs):
+        with contextlib.suppress(InputError):
+            sample = Sample(row, *row.question())
+            if predict(sample.deployment, sample.load).fits:
+                samples.append(sample)
+    return samples
+
+
+def observation(sample):
+    measured = sample.measurement.measured
+    return Observation(
+        sample.load, {m: measured[c] for c, m in table.METRICS.items() if c in measured}
+    )
+
+
+def verdicts(samples):
+    """How many of the rows with a TPOT or a throughput get each verdict."""
+    return Counter(filter(None, (check(s.deployment, observation(s)).verdict for s in samples)))
+
+
+def sweeps(samples):
+    """Each sweep as its three points to calibrate on, and the rest.
+
+    In order of requests in flight and then length, the three are the first, middle and last.
+    """
+
+    def size(sample):
+        e = predict(sample.deployment, sample.load)
+        return round(e.running + e.queued, 6), sample.load.total_tokens
+
+    groups = defaultdict(list)
+    for s in samples:
+        d = s.deployment
+        software = d.engine.name, d.setup.engine_version, d.backend, d.weights.name, d.cache.name
+        groups[*s.group, *software, d.layout].append(s)
+    for group in groups.values():
+        if len(group) >= SWEEP_POINTS:
+            rest = sorted(group, key=size)
+            yield [rest.pop(index) for index in (-1, len(group) // 2, 0)], rest
+
+
+def _questions(samples):
+    return [(s.deployment, s.load) for s in samples]
+
+
+def _measured(samples):
+    return log_measured([observation(s).measured for s in samples])
+
+
+def sweep_errors(three, rest, constants=None):
+    """Relative errors on the rest, before and after: a row of `METRICS` for each point."""
+    logs = fit(Predictor(_questions(three), constants), _measured(three)).logs
+    predictor = Predictor(_questions(rest), constants)
+    return [np.abs(np.expm1(predictor(x) - _measured(rest))) for x in (0 * logs, logs)]
+
+
+def covered(three, rest):
+    """For each figure of the rest, whether its load counts as near, and whether its range holds.
+
+    A calibration has one set-up, so this leaves out the points with other engine limits.
+    """
+    d = three[0].deployment
+    if any(s.deployment.setup != d.setup for s in three):
+        return
+    seen = Observed(d, tuple(map(observation, three)))
+    profile = fit_profile(seen, [predict(d, s.load) for s in three]).profile
+    calibrated = deploy(d.model, d.device, dataclasses.replace(d.setup, profile=profile))
+    for s in (s for s in rest if s.deployment.setup == d.setup):
+        e = predict(calibrated, s.load)
+        for metric, value in observation(s).measured.items():
+            low, high = e.ranges[metric]
+            yield metric, profile.covers(s.load, e.running + e.queued), low <= value <= high
+
+
+def constants_without(samples, sources):
+    """For each source, the speed constants fitted to all the others."""
+    problem, names = SpeedFit(samples), [constant.name for constant in all_constants()]
+    for source in sources:
+        logs = problem.solve(np.array([s.source != source for s in samples]))
+        yield source, dict(zip(names, np.exp(logs).tolist(), strict=True))
+
+
+def medians(errors):
+    """By metric, over every point of these sweeps."""
+    columns = (column[~np.isnan(column)] for column in np.vstack(errors).T)
+    return {m: median(c) for m, c in zip(METRICS, columns, strict=True) if c.size}
+
+
+def _show(title, shares):
+    print(f"{title}: " + ", ".join(f"{name} {share:.1%}" for name, share in shares.items()))
+
+
+def _show_errors(title, errors):
+    for when, column in zip(("before", "after"), zip(*errors, strict=True), strict=True):
+        _show(f"  {title}, {when}", medians(column))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", help="a folder of measurement tables")
+    parser.add_argument("configs", help="the folder of the configs that they name")
+    parser.add_argument("--cases", type=int, default=40, help="for each fault and kind of input")
+    parser.add_argument("--unseen", action="store_true", help="also refit without each source")
+    options = parser.parse_args()
+
+    print(f"Planted fault among the top two, of {options.cases} cases each")
+    for title, typed in (("typed speed", True), ("result file", False)):
+        shares = top_two_shares(typed, options.cases)
+        _show(f"  {title}", {"all": fmean(shares.values()), **shares})
+
+    samples = read_samples(options.tables, options.configs)
+    vllm = [s for s in samples if s.deployment.engine.name == "vllm"]
+    for title, rows in (("vLLM", vllm), ("all", samples)):
+        counts = verdicts(rows)
+        _show(
+            f"Verdicts on {title} rows ({counts.total()})",
+            {k: n / counts.total() for k, n in counts.items()},
+        )
+    print(f"  called impossible: {counts['impossible']}")
+
+    split = list(sweeps(samples))
+    others = sum(len(rest) for _, rest in split)
+    print(f"Median error on the other {others} points of {len(split)} sweeps")
+    errors = [sweep_errors(*sweep) for sweep in split]
+    _show_errors("shipped constants", errors)
+    sources = sorted({three[0].source for three, _ in split})
+    for source in sources:
+        own = [
+            after
+            for (_, after), (three, _) in zip(errors, split, strict=True)
+            if three[0].source == source
+        ]
+        _show(f"    {source}, after", medians(own))
+    if options.unseen:
+        fitted = dict(constants_without(samples, sources))
+        _show_errors(
+            "source left out",
+            [sweep_errors(three, rest, fitted[three[0].source]) for three, rest in split],
+        )
+    held = defaultdict(list)
+    for metric, near, holds in (figure for sweep in split for figure in covered(*sweep)):
+        held[f"{metric} {'near' if near else 'far'}"].append(holds)
+    _show("  within the 80% range", {name: fmean(held[name]) for name in sorted(held)})
+
+
+if __name__ == "__main__":
+    main()
