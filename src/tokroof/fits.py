@@ -9,6 +9,7 @@ from tokroof.cost.assemble import assemble
 from tokroof.deployment.args import to_args
 from tokroof.deployment.resolve import Deployment, DeviceLike, deploy, resolve
 from tokroof.deployment.setup import Setup
+from tokroof.display import Displayed
 from tokroof.engines.rules import engine_name
 from tokroof.engines.support import default_engine
 from tokroof.errors import InputError
@@ -57,7 +58,7 @@ class Fit:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fits:
+class Fits(Displayed):
     """The models that fit, largest first."""
 
     gpu: str

@@ -12,6 +12,7 @@ import numpy as np
 from tokroof.cost.assemble import assemble
 from tokroof.deployment.resolve import Deployment, DeviceLike, ModelLike, deploy
 from tokroof.deployment.setup import Setup
+from tokroof.display import Displayed
 from tokroof.errors import InputError
 from tokroof.estimate import priced
 from tokroof.files import StrPath
@@ -61,7 +62,7 @@ class SimulateOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Simulation(Summary):
+class Simulation(Summary, Displayed):
     """One run, over all replicas. Where the model doesn't fit, every request fails."""
 
     model: str
