@@ -128,6 +128,11 @@ def top_two_shares(typed, cases, seed=0):
     }
 
 
+def specific(shares):
+    """The mean share without the catch-all, which one speed can't tell from any other fault."""
+    return fmean(share for fault, share in shares.items() if fault != "throttled")
+
+
 def read_samples(tables, configs):
     """The rows that the predictor can answer."""
     samples = []
@@ -239,7 +244,7 @@ def main():
     print(f"Planted fault among the top two, of {options.cases} cases each")
     for title, typed in (("typed speed", True), ("result file", False)):
         shares = top_two_shares(typed, options.cases)
-        _show(f"  {title}", {"all": fmean(shares.values()), **shares})
+        _show(f"  {title}", {"all": fmean(shares.values()), "specific": specific(shares), **shares})
 
     samples = read_samples(options.tables, options.configs)
     vllm = [s for s in samples if s.deployment.engine.name == "vllm"]

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import io
 import random
-from statistics import fmean
 
 import pytest
 from measured import checks, point, results, vllm_text
@@ -204,7 +203,7 @@ def test_any_figures_give_an_answer_or_a_refusal():
 
 
 def test_a_planted_fault_is_among_the_top_two_causes():
-    typed, file = (fmean(checks.top_two_shares(t, cases=8).values()) for t in (True, False))
+    typed, file = (checks.specific(checks.top_two_shares(t, cases=8)) for t in (True, False))
     assert min(file, (typed + file) / 2) >= 0.8
 
 

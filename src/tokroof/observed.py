@@ -57,6 +57,24 @@ class Observed:
     warnings: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True, kw_only=True)
+class AtLoad:
+    """The fields that say which load a result's point is for."""
+
+    input_tokens: int
+    output_tokens: int
+    context_tokens: int
+    users: int | None
+    rate: float | None
+    batch: int | None
+    load: Load = field(repr=False)
+
+
+def load_fields(e: Estimate) -> dict[str, Any]:
+    """The fields of `AtLoad` for an estimate."""
+    return {item.name: getattr(e, item.name) for item in dataclasses.fields(AtLoad)}
+
+
 def half_range(e: Estimate, metric: str) -> float:
     """The log of the 80% range's factor, from its slow end, which no roofline cuts."""
     low, high = e.ranges[metric]

@@ -25,7 +25,7 @@ from tokroof.deployment.setup import Setup
 from tokroof.display import Displayed
 from tokroof.engines.profile import LIMITS, METRICS, SIZES, Figures, Profile, load_sizes
 from tokroof.errors import InputError
-from tokroof.observed import Observed, Results, half_range, observe
+from tokroof.observed import AtLoad, Observed, Results, half_range, load_fields, observe
 from tokroof.predict import Estimate, predict
 from tokroof.units import show_bytes, show_number
 from tokroof.workload import Load
@@ -38,20 +38,13 @@ _POOR_FIT, _WIDE_GAP = 0.15, 1.5
 
 
 @dataclass(frozen=True, kw_only=True)
-class FittedPoint:
+class FittedPoint(AtLoad):
     """One measured load. The dicts' keys are ttft_ms, tpot_ms and total_tok_s."""
 
-    input_tokens: int
-    output_tokens: int
-    context_tokens: int
-    users: int | None
-    rate: float | None
-    batch: int | None
     measured: dict[str, float]
     before: dict[str, float]
     after: dict[str, float]
     left_out: dict[str, float]  # from a fit to the other loads; empty where there is none
-    load: Load = field(repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -196,17 +189,11 @@ def fit_profile(seen: Observed, before: Sequence[Estimate]) -> Calibration:
     )
     points = tuple(
         FittedPoint(
-            input_tokens=e.input_tokens,
-            output_tokens=e.output_tokens,
-            context_tokens=e.context_tokens,
-            users=e.users,
-            rate=e.rate,
-            batch=e.batch,
+            **load_fields(e),
             measured=point.measured,
             before={metric: getattr(was, metric) for metric in METRICS},
             after={metric: getattr(e, metric) for metric in METRICS},
             left_out=_by_metric(np.exp(row)),
-            load=e.load,
         )
         for point, was, e, row in zip(seen.points, before, after, left_out, strict=True)
     )
@@ -240,6 +227,7 @@ def _doubts(gap: float, residuals: dict[str, float]) -> list[str]:
     if (worst := max(speeds or residuals.values())) > _POOR_FIT:
         doubts.append(
             f"The fit is poor: it still misses these points by {worst:.0%}, so its ranges are "
-            "wide. Check --weights, --max-seqs and the other flags against the server."
+            "wide. Check --weights, --max-seqs and the other flags against the server. "
+            "Coefficients have bounds, so a far slower device needs a --gpu file of its own."
         )
     return doubts

@@ -35,6 +35,7 @@ GROUPS = {
     "weight reading": Group(0.08, rates=("bandwidth_share",)),
     "matmuls": Group(0.2, ("shader_work",), ("matmul_share", "vector_share")),
     "small batches": Group(0.5, ("ramp_tokens", "expert_ramp_tokens"), ("vector_share",)),
+    "overlap": Group(0.25, rates=("knee",)),
     "experts": Group(0.1, ("routing_exponent",)),
     "decode attention": Group(0.25, rates=("cache_bandwidth_share", "decode_attention_share")),
     "prompt attention": Group(0.3, rates=("prefill_attention_share",)),

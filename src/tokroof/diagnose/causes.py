@@ -104,7 +104,7 @@ def _match(
         return None
     best = max(forms, key=lambda form: form.log_evidence)
     mean = fmean(math.exp(form.log_evidence - best.log_evidence) for form in forms)
-    return best._replace(log_evidence=best.log_evidence + math.log(mean * fault.prior))
+    return best._replace(log_evidence=best.log_evidence + math.log(mean * fault.prior(healthy)))
 
 
 def rank_causes(

@@ -18,18 +18,23 @@ from tokroof.units import plural
 # A fault's forms: its size in words, the device, and changes to the set-up.
 Forms = Iterator[tuple[str, Device, dict[str, Any]]]
 
-_STEPS = 12  # forms of a fault that comes in any size
+_CROWD = 8  # requests in flight
+_STEPS = 24  # forms of a fault that comes in any size
 
 
 @dataclass(frozen=True)
 class Fault:
-    """`prior` is a judgement of how often this is the cause, where it can be."""
+    """One thing that may be wrong."""
 
     name: str
     title: str
-    prior: float
+    priors: tuple[float, float]  # judged odds, where it can be the cause: few users, and many
     forms: Callable[[Deployment, Sequence[Estimate]], Forms]
     checks: dict[str, str]  # by engine; "" for the others
+
+    def prior(self, expected: Sequence[Estimate]) -> float:
+        """Limits bite under load, and few serve a crowd from transformers or the CPU."""
+        return self.priors[any((e.running or 0) + (e.queued or 0) >= _CROWD for e in expected)]
 
     def deployments(self, expected: Sequence[Estimate]) -> Iterator[tuple[str, Deployment]]:
         """Each form that would start, given the healthy server's estimates."""
@@ -39,8 +44,8 @@ class Fault:
                 yield words, resolve(d.model, device, dataclasses.replace(d.setup, **changes))
 
 
-def _geometric(low: float, high: float, steps: int = _STEPS) -> list[float]:
-    return [low * (high / low) ** (step / (steps - 1)) for step in range(steps)]
+def _geometric(low: float, high: float) -> list[float]:
+    return [low * (high / low) ** (step / (_STEPS - 1)) for step in range(_STEPS)]
 
 
 def _other_engine(d: Deployment, name: str) -> dict[str, Any]:
@@ -68,7 +73,7 @@ def _spill(d: Deployment, _: Sequence[Estimate]) -> Forms:
     )
     for name, layers, part in kinds:
         least = getattr(d.setup, name) or 1
-        for count in sorted({round(n) for n in _geometric(least, layers, 2 * _STEPS) if layers}):
+        for count in sorted({round(n) for n in _geometric(least, layers) if layers}):
             yield f"{part}{count} of {layers} layers{under}", d.device, engine | {name: count}
 
 
@@ -81,7 +86,9 @@ def _full_cache(d: Deployment, expected: Sequence[Estimate]) -> Forms:
     bytes_a_share = (memory.cache_bytes - assemble(halved, e.load).memory.cache_bytes) / (share / 2)
     if bytes_a_share <= 0:
         return
-    for size in _geometric(1.05 * memory.request_bytes, memory.cache_bytes, 2 * _STEPS)[:-1]:
+    needed = max((each.running or 0) * each.memory.request_bytes for each in expected)
+    least, most = 1.05 * memory.request_bytes, min(needed, memory.cache_bytes)
+    for size in (least + (most - least) * (step / _STEPS) ** 1.5 for step in range(_STEPS)):
         tokens = float(f"{size / memory.request_bytes * e.max_context:.2g}")
         smaller = share - (memory.cache_bytes - size) / bytes_a_share
         yield f"about {tokens:,.0f} tokens", d.device, {"memory_fraction": smaller}
@@ -124,7 +131,7 @@ def _pcie_card(d: Deployment, _: Sequence[Estimate]) -> Forms:
 def _throttled(d: Deployment, _: Sequence[Estimate]) -> Forms:
     rates = [f.name for f in dataclasses.fields(Device) if f.name.endswith(("flops", "_ops"))]
     rates.append("bandwidth_bytes_s")
-    for share in _geometric(0.03, 0.85, 2 * _STEPS):
+    for share in _geometric(0.03, 0.85):
         slower: dict[str, Any] = {
             name: share * rate for name in rates if (rate := getattr(d.device, name))
         }
@@ -132,44 +139,46 @@ def _throttled(d: Deployment, _: Sequence[Estimate]) -> Forms:
 
 
 FAULTS = (
-    Fault("eager", "No CUDA graphs", 1, _eager, {
+    Fault("eager", "No CUDA graphs", (1, 1), _eager, {
         "vllm": "Drop --enforce-eager; the start-up log should show CUDA graphs being captured.",
         "sglang": "Drop --disable-cuda-graph, and see --cuda-graph-max-bs.",
         "": "Turn CUDA graphs on, for batches up to your largest.",
     }),
-    Fault("transformers", "Plain transformers", 1, _transformers, {
+    Fault("transformers", "Plain transformers", (1, 0.5), _transformers, {
         "": "If the model runs through transformers' generate(), serve it with vLLM or SGLang.",
     }),
-    Fault("cpu_offload", "Weights spilled to the CPU", 1, _spill, {
+    Fault("cpu_offload", "Weights spilled to the CPU", (1, 0.5), _spill, {
         "llamacpp": "Look for 'offloaded N/M layers' in the log, or a CPU share in `ollama ps`. "
         "Set -ngl 99, with smaller weights or a shorter context if it won't fit.",
         "": "Look for -ngl, --cpu-offload-gb or device_map='auto', and at the memory in use in "
         "nvidia-smi.",
     }),
-    Fault("full_cache", "A full KV cache", 1, _full_cache, {
+    Fault("full_cache", "A full KV cache", (1, 1.5), _full_cache, {
         "vllm": "Look for 'GPU KV cache size' and for preemptions in the log. Raise "
         "--gpu-memory-utilization, stop other users of the GPU, or set --kv-cache-dtype fp8.",
         "sglang": "Look for max_total_num_tokens in the log, and raise --mem-fraction-static.",
         "": "Look for the cache's size in the log, and raise the engine's share of memory.",
     }),
-    Fault("batch_limit", "A batch limit", 1, _batch_limit, {
+    Fault("batch_limit", "A batch limit", (1, 1.5), _batch_limit, {
         "vllm": "Raise --max-num-seqs, and any limit on concurrency in a proxy or the client.",
         "sglang": "Raise --max-running-requests, and any limit in a proxy or the client.",
         "llamacpp": "Raise -np, or OLLAMA_NUM_PARALLEL.",
         "": "Raise the engine's largest batch size, and any limit in a proxy or the client.",
     }),
-    Fault("slow_link", "Tensor parallelism over slow PCIe", 1, _slow_link, {
+    Fault("slow_link", "Tensor parallelism over slow PCIe", (1, 1), _slow_link, {
         "": "Run `nvidia-smi topo -m`: NV# is NVLink; PIX, PHB and SYS are PCIe. Over PCIe, prefer "
         "a replica on each GPU, or pipeline parallelism.",
     }),
-    Fault("slow_format", "A format with no fast kernel", 0.5, _slow_format, {
+    Fault("slow_format", "A format with no fast kernel", (0.4, 0.4), _slow_format, {
         "": "Look for the data type and the quantisation kernel in the start-up log. Leave them "
         "for the engine to choose, or try a checkpoint in another format.",
     }),
-    Fault("pcie_card", "A PCIe card, not the SXM one", 1, _pcie_card, {
+    Fault("pcie_card", "A PCIe card, not the SXM one", (1, 1), _pcie_card, {
         "": "Run `nvidia-smi -L`, or `tokroof detect`, on the server.",
     }),
-    Fault("throttled", "A throttled or shared device", 0.3, _throttled, {
+    Fault("throttled", "A throttled or shared device", (0.3, 0.3), _throttled, {
+        "llamacpp": "See that the log names the GPU and not only the CPU. Look at other processes, "
+        "the power mode and the temperature; on a CPU, at -t and the build's instruction sets.",
         "": "Look at its clocks, power limit, temperature and other processes under load: "
         "`nvidia-smi -q -d PERFORMANCE,POWER,PIDS`, or the system's monitor.",
     }),

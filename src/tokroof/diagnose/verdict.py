@@ -8,9 +8,8 @@ from typing import Literal
 
 from tokroof.deployment.resolve import Deployment
 from tokroof.diagnose.roofline import is_impossible, limit_tok_s
-from tokroof.observed import Observation, half_range, log_slower
+from tokroof.observed import AtLoad, Observation, half_range, load_fields, log_slower
 from tokroof.predict import Estimate, predict
-from tokroof.workload import Load
 
 Verdict = Literal["slow", "normal", "fast", "impossible"]
 
@@ -20,15 +19,9 @@ _FAR_OUT = 1.5  # half-ranges: one point in several may fall just outside by cha
 
 
 @dataclass(frozen=True, kw_only=True)
-class CheckedPoint:
+class CheckedPoint(AtLoad):
     """One measured load. The dicts' keys are ttft_ms, tpot_ms, user_tok_s and total_tok_s."""
 
-    input_tokens: int
-    output_tokens: int
-    context_tokens: int
-    users: int | None
-    rate: float | None
-    batch: int | None
     measured: dict[str, float]
     expected: dict[str, float]  # empty where it doesn't fit
     ranges: dict[str, tuple[float, float]]  # 80%
@@ -38,7 +31,6 @@ class CheckedPoint:
     limit_tok_s: float | None  # that figure under software that wastes nothing
     share_of_limit: float | None
     slowness: dict[str, float] = field(repr=False)  # by metric; past 1 is slow, below -1 fast
-    load: Load = field(repr=False)
     estimate: Estimate = field(repr=False, compare=False)
 
 
@@ -77,12 +69,7 @@ def check(d: Deployment, seen: Observation) -> CheckedPoint:
     limit = limit_tok_s(d, load, speed) if speed and e.fits else None
     verdict = _word([slowness[metric] for metric in SPEEDS if metric in slowness])
     return CheckedPoint(
-        input_tokens=load.input_tokens,
-        output_tokens=load.output_tokens,
-        context_tokens=load.context_tokens,
-        users=e.users,
-        rate=load.rate,
-        batch=load.batch,
+        **load_fields(e),
         measured=measured,
         expected={metric: getattr(e, metric) for metric in e.ranges},
         ranges=e.ranges,
@@ -92,7 +79,6 @@ def check(d: Deployment, seen: Observation) -> CheckedPoint:
         limit_tok_s=limit,
         share_of_limit=measured[speed] / limit if speed and limit else None,
         slowness=slowness,
-        load=load,
         estimate=e,
     )
 

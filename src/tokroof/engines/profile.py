@@ -99,7 +99,9 @@ def _parse(document: dict[str, Any]) -> Profile:
     if not isinstance(kind := header.get("format"), str) or kind.strip().lower() != FORMAT:
         raise InputError("it is no profile; make one with tokroof calibrate.")
     if type(version := header.get("version")) not in (int, float) or version != VERSION:
-        raise InputError(f"its version isn't {VERSION}, which this tokroof reads; upgrade tokroof.")
+        raise InputError(
+            f"version must be {VERSION}, with no quotes; for a later one, upgrade tokroof."
+        )
     given = _known(document, ("format", "version", *_FACTS, *LIMITS), "it")
     for key, expected in _FACTS.items():
         wrong = type(given.get(key)) is not expected
