@@ -79,6 +79,7 @@ class Estimate(Displayed):
     warnings: tuple[str, ...]
     deployment: Deployment = field(repr=False, compare=False)
     load: Load = field(repr=False)
+    regime: tuple[str, ...] = field(default=(), repr=False)
 
 
 def typical_steps(m: Machine, x: Lengths, served: Served) -> tuple[Step, Step]:
@@ -148,14 +149,14 @@ def _speeds(
     _remark_on_load(load, server, served, overloaded, warnings)
 
     basis = "extrapolated" if load.prefix_hit else ranges.basis(d, ranges.shipped_evidence())
-    regime = ranges.traits(d, load, served, decode.overhead_s / decode.total_s, basis)
+    regime = ranges.traits(d, load, served, decode.overhead_s / decode.total_s)
     own = dict(d.profile.ranges) if _is_calibrated(d) and d.profile else {}
     near = bool(own and d.profile and d.profile.covers(load, served.running + served.queued))
     if own and not near:
         warnings.append("This load is far from the profile's, so the ranges aren't narrowed here.")
     spans = {}
     for metric, value in (("ttft_ms", ttft_ms), ("tpot_ms", tpot_ms), ("total_tok_s", total)):
-        shipped = ranges.shipped_spread(metric, regime)
+        shipped = ranges.shipped_spread(metric, ranges.BASIS_TRAITS[basis] + regime)
         factor = own.get(metric, shipped) if near else max(own.get(metric, 1), shipped)
         spans[metric] = value / factor, value * factor
     # No range reaches past the roofline.
@@ -177,6 +178,7 @@ def _speeds(
         "bottleneck": bottleneck(decode),
         "prefill_bottleneck": bottleneck(prefill),
         "ranges": spans,
+        "regime": regime,
         "basis": "calibrated" if _is_calibrated(d) else basis,
         "reference": ranges.nearest_reference(d, load),
         "usd_per_million_tokens": usd_per_hour and usd_per_hour / 3600 / total * 1e6,

@@ -17,6 +17,11 @@ BASES = {
     "extrapolated": "extrapolated",
     "calibrated": "calibrated on your server",
 }
+BASIS_TRAITS = {
+    "measured": (),
+    "relatives": ("relatives",),
+    "extrapolated": ("relatives", "extrapolated"),
+}
 TRAITS = (
     "relatives", "extrapolated", "batched", "queued", "bunched", "experts", "parallel",
     "host-bound", "not-cuda", "own-kernels", "deep",
@@ -43,13 +48,11 @@ def basis(deployment: Deployment, measured: Collection[str]) -> str:
 
 
 def traits(
-    deployment: Deployment, load: Load, served: Served, overhead_share: float, rests_on: str
+    deployment: Deployment, load: Load, served: Served, overhead_share: float
 ) -> tuple[str, ...]:
-    """The regime of a prediction: those of `TRAITS` that hold."""
+    """The regime of a prediction: those of `TRAITS` that hold, its evidence aside."""
     saturated = bool(load.rate and load.rate > _NEAR_SATURATION * served.max_rate)
     holds = (
-        rests_on != "measured",
-        rests_on == "extrapolated",
         served.running > 1.5,
         served.queued >= 1 or saturated,
         (load.users or 1) > 1,
@@ -60,12 +63,12 @@ def traits(
         "own-kernels" in deployment.tags,
         load.total_tokens > _DEEP_TOKENS,
     )
-    return tuple(trait for trait, true in zip(TRAITS, holds, strict=True) if true)
+    return tuple(trait for trait, true in zip(TRAITS[2:], holds, strict=True) if true)
 
 
 def spread(weights: Mapping[str, float], regime: tuple[str, ...]) -> float:
     """The factor either way within which 80% of measurements fall."""
-    log_width = weights.get("all", 0.3)
+    log_width = weights["all"]
     for trait in regime:
         log_width *= weights.get(trait, 1)
     return math.exp(log_width)
@@ -74,7 +77,7 @@ def spread(weights: Mapping[str, float], regime: tuple[str, ...]) -> float:
 @functools.lru_cache(maxsize=4096)
 def shipped_spread(metric: str, regime: tuple[str, ...]) -> float:
     """`spread` with the shipped weights."""
-    return spread(fitted()["ranges"].get(metric, {}), regime)
+    return spread(fitted()["ranges"][metric], regime)
 
 
 @functools.cache

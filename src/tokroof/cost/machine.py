@@ -34,6 +34,7 @@ class Work:
     dense_flops: float
     expert_bytes: float  # of one expert in every expert layer
     expert_flops: float
+    expert_width: float  # of the matrices that one GPU multiplies
     experts: float
     chosen: float
     head_bytes: float

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from tokroof.cost.machine import Machine, Offload
 
+Term = tuple[float, float, float]  # seconds: in all, reading, and computing
+
 _HOST_KNEE = 4  # the host's launches and the GPU's work overlap almost fully
 
 # Offloading has no measurement to fit to, so these three are guesses.
@@ -67,124 +69,129 @@ def step(
     The prompt tokens are drawn evenly from positions `start` to `end` of their sequences.
     """
     ops, w, peaks, policy, k = m.ops, m.work, m.peaks, m.policy, m.k
-    least, most, where = ops.min, ops.max, ops.where
     draft_s = 0.0
     if m.draft:
         draft_s = step(m.draft, decodes, context, prompt, start, end).total_s
         if decodes:
             draft_s += (m.draft_tokens - 1) * step(m.draft, decodes, context).total_s
+    streamed = decodes
+    if ops.any(w.pp > 1):  # each pipeline stage works on a part of the batch
+        lanes = ops.min(ops.max(decodes + prompt * w.pp / policy.token_budget, 1), w.pp)
+        lanes = 1 + k.pipeline_overlap * (lanes - 1)
+        decodes, prompt = decodes / lanes, prompt / lanes
+    span = ops.max(end - start, 1)
+    prompts, queries = prompt / span, decodes * (1 + m.draft_tokens)
+    tokens, rows = ops.max(queries + prompt, 1), queries + prompts
 
-    # Pipeline stages each work on a part of the batch.
-    lanes = least(most(decodes + prompt * w.pp / policy.token_budget, 1), w.pp)
-    lanes = 1 + k.pipeline_overlap * (lanes - 1)
-    decodes, prompt = decodes / lanes, prompt / lanes
-    span = most(end - start, 1)
-    prompts = prompt / span
-    queries = decodes * (1 + m.draft_tokens)
-    tokens = most(queries + prompt, 1)
-
-    # Weights: few tokens may take a matrix-vector kernel, which runs on the shaders.
-    bandwidth = peaks.bandwidth * k.bandwidth_share
+    bandwidth = _overlap(peaks.bandwidth * k.bandwidth_share, peaks.cores * k.core_bytes_s, -4)
     half_flops = peaks.half_flops * peaks.sustained**k.power_exponent
-    matmul_flops = half_flops * k.matmul_share
-    shader_s = k.shader_work / peaks.shader_flops
-    vector_s = where(tokens < policy.vector_tokens + 0.5, 1, 1e6) / (
-        peaks.shader_flops * k.vector_share
-    )
-    unpack_s = k.unpack_bytes / (2 * bandwidth)
-    flop_s = 1 / (matmul_flops * peaks.dense_speedup) + shader_s
-    dense_read_s = w.dense_bytes / bandwidth
-    dense_math_s = w.dense_flops * least(
-        tokens * vector_s, (tokens + k.ramp_tokens) * flop_s + unpack_s
-    )
-    dense_s = _overlap(dense_read_s, dense_math_s, k.knee)
-
-    hit = experts_s = experts_read_s = experts_math_s = 0.0
-    if ops.any(w.expert_layers):
-        hit = w.experts * (1 - (1 - w.chosen / w.experts) ** tokens**k.routing_exponent)
-        busiest = 1 + k.expert_imbalance * ((w.ep - 1) / hit) ** 0.5
-        pairs = tokens * w.chosen
-        expert_flop_s = (
-            1 / (matmul_flops * peaks.expert_speedup) + shader_s
-        ) / k.expert_matmul_share
-        tiled_s = (pairs + hit * k.expert_ramp_tokens) * expert_flop_s + hit * unpack_s
-        experts_read_s = busiest * hit * w.expert_bytes / (bandwidth * k.expert_bandwidth_share)
-        experts_math_s = busiest * w.expert_flops * least(pairs * vector_s, tiled_s)
-        experts_s = _overlap(experts_read_s, experts_math_s, k.knee)
-
-    rows = queries + prompts
-    head_read_s = least(rows, 1) * w.head_bytes / bandwidth
-    head_math_s = rows * w.head_flops / (matmul_flops * peaks.head_speedup)
-    head_s = _overlap(head_read_s, head_math_s, k.knee)
-
-    # Decode attention reads each cache. Few sequences of few heads leave cores idle.
-    windowed = least(context, w.window)
-    cache_bytes = decodes * (w.full_cache_bytes * context + w.window_cache_bytes * windowed)
-    idle = 1 + k.cache_streams * peaks.cores / (100 * most(decodes, 1) * w.kv_heads)
-    cache_bandwidth = peaks.bandwidth * k.cache_bandwidth_share
-    cache_read_s = cache_bytes * idle / cache_bandwidth
-    decode_flops = (
-        queries * w.absorbed * (w.full_pair_flops * context + w.window_pair_flops * windowed)
-    )
-    decode_math_s = decode_flops / (peaks.half_flops * k.decode_attention_share)
-    attention_s = _overlap(cache_read_s, decode_math_s, k.knee)
-
-    # Prompt attention is quadratic up to the window. Without flash attention it stores its scores.
-    prefill_flops = prefill_read_s = prefill_math_s = 0.0
+    dense, experts, head, hit = _matmuls(m, tokens, rows, bandwidth, half_flops * k.matmul_share)
+    attention, cache_bytes, flops = _decode_attention(m, decodes, context)
     if ops.any(prompt):
-        bend = least(most(w.window, start), start + span)
-        mean_windowed = (
-            (bend * bend - start * start) / 2 + w.window * (start + span - bend)
-        ) / span
-        prefill_flops = prompt * (
-            w.full_pair_flops * (start + span / 2) + w.window_pair_flops * mean_windowed
+        read_s, math_s, more_bytes, more_flops = _prompt_attention(
+            m, prompt, start, span, half_flops
         )
-        earlier_bytes = prompts * (
-            w.full_cache_bytes * start + w.window_cache_bytes * least(start, w.window)
-        )
-        score_bytes = k.score_bytes * prefill_flops / w.head_pair_flops
-        prefill_read_s = earlier_bytes / cache_bandwidth + score_bytes / bandwidth
-        prefill_math_s = (
-            prefill_flops * w.prefill_absorbed / (half_flops * k.prefill_attention_share)
-        )
-        prefill_math_s = prefill_math_s + prompt * w.state_bytes * k.scan_flops / peaks.shader_flops
-        attention_s = attention_s + prefill_read_s + prefill_math_s
-        cache_bytes = cache_bytes + earlier_bytes
-
-    moved_bytes = k.activation_passes * w.activation_bytes * tokens
-    activations_s = (moved_bytes + k.state_passes * w.state_bytes * (decodes + prompts)) / bandwidth
+        attention = attention[0] + read_s + math_s, attention[1] + read_s, attention[2] + math_s
+        cache_bytes, flops = cache_bytes + more_bytes, flops + more_flops
+    state_bytes = k.state_passes * w.state_bytes * (decodes + prompts)
+    activations_s = (k.activation_passes * w.activation_bytes * tokens + state_bytes) / bandwidth
 
     payload_s = tokens * w.hidden_bytes / (peaks.link_bytes_s * k.link_share)
     all_reduces = (w.tp > 1) * w.blocks * (w.tp / 2) ** k.link_exponent
     link_s = (all_reduces + w.pp - 1) * (k.link_latency_s + payload_s)
 
-    busy_s = dense_s + experts_s + head_s + attention_s + activations_s + link_s
     cpu_s = 0.0
-    if m.offload:
-        cpu_s = _offloaded_s(m, m.offload, tokens, hit, cache_bytes)
+    if cpu := m.offload:
+        cpu_s = _offloaded_s(m, cpu, tokens, hit, cache_bytes)
         if tokens < _COPY_FROM_TOKENS:  # the GPU skips what the CPU computes
-            kept = 1 - m.offload.layers
-            dense_s, attention_s = dense_s * kept, attention_s * kept
-            experts_s *= 1 - m.offload.experts
-        busy_s = dense_s + experts_s + head_s + attention_s + activations_s + link_s + cpu_s
+            dense, attention = _part(dense, 1 - cpu.layers), _part(attention, 1 - cpu.layers)
+            experts = _part(experts, 1 - cpu.experts)
+    busy_s = dense[0] + experts[0] + head[0] + attention[0] + activations_s + link_s + cpu_s
 
     # The host must launch every kernel of a step that has no CUDA graph.
-    layers = w.blocks / 2
-    gpu_s = busy_s + kernels_s(m)
-    piecewise = where(tokens <= policy.graph_tokens, k.piecewise_share, 1)
-    launched = where(prompt > 0, piecewise, decodes > policy.graph_sequences)
-    launch_s = (layers * k.launch_s + w.expert_layers * k.expert_launch_s) / w.pp
-    host_s = launched * launch_s + decodes * lanes * k.host_sequence_s
-    own_s = _overlap(gpu_s, host_s, _HOST_KNEE) + k.step_s + rows * k.sequence_s
+    piecewise = ops.where(tokens <= policy.graph_tokens, k.piecewise_share, 1)
+    launched = ops.where(prompt > 0, piecewise, decodes > policy.graph_sequences)
+    launch_s = (w.blocks / 2 * k.launch_s + w.expert_layers * k.expert_launch_s) / w.pp
+    host_s = launched * launch_s + streamed * k.host_sequence_s
+    own_s = _overlap(busy_s + kernels_s(m), host_s, _HOST_KNEE) + k.step_s + rows * k.sequence_s
     return Step(
-        own_s + draft_s,
-        dense_s, dense_read_s, dense_math_s,
-        experts_s, experts_read_s, experts_math_s,
-        head_s, head_read_s, head_math_s,
-        attention_s, cache_read_s + prefill_read_s, decode_math_s + prefill_math_s,
+        own_s + draft_s, *dense, *experts, *head, *attention,
         activations_s, link_s, own_s - busy_s, cpu_s, draft_s,
-        tokens, rows, hit, cache_bytes, decode_flops + prefill_flops,
+        tokens, rows, hit, cache_bytes, flops,
     )  # fmt: skip
+
+
+def _part(term: Term, share: float) -> Term:
+    return term[0] * share, term[1] * share, term[2] * share
+
+
+def _matmuls(
+    m: Machine, tokens: float, rows: float, bandwidth: float, matmul_flops: float
+) -> tuple[Term, Term, Term, float]:
+    """The dense layers, the experts and the output head, and how many experts are hit."""
+    ops, w, peaks, k = m.ops, m.work, m.peaks, m.k
+    # Seconds a FLOP. A few tokens may take a matrix-vector kernel, which runs on the shaders.
+    vector_s = (
+        ops.where(tokens < m.policy.vector_tokens + 0.5, 1 / k.vector_share, 1e6)
+        / peaks.shader_flops
+    )
+    shader_s = k.shader_work / peaks.shader_flops
+    unpack_s = k.unpack_bytes / (2 * bandwidth)
+    flop_s = 1 / (matmul_flops * peaks.dense_speedup) + shader_s
+    # At its power limit a card can't read and compute at full rate together.
+    knee = 1 + peaks.sustained * (k.knee - 1)
+    read_s = w.dense_bytes / bandwidth
+    # Tiles are padded, except that the vendors' libraries give a lone token a kernel of its own.
+    padding = k.ramp_tokens * ops.min(tokens - 1 + m.policy.vector_tokens, 1)
+    tiled_s = (tokens + padding) * flop_s + unpack_s
+    math_s = w.dense_flops * ops.min(tokens * vector_s, tiled_s)
+    dense = _overlap(read_s, math_s, knee), read_s, math_s
+
+    read_s = ops.min(rows, 1) * w.head_bytes / bandwidth
+    math_s = rows * w.head_flops / (matmul_flops * peaks.head_speedup)
+    head = _overlap(read_s, math_s, k.knee), read_s, math_s
+    if not ops.any(w.expert_layers):
+        return dense, (0.0, 0.0, 0.0), head, 0.0
+
+    hit = w.experts * (1 - (1 - w.chosen / w.experts) ** tokens**k.routing_exponent)
+    pairs = tokens * w.chosen
+    busiest = 1 + k.expert_imbalance * ((w.ep - 1) / hit) ** 0.5
+    slowdown = busiest * (1 + k.narrow_columns / w.expert_width)
+    flop_s = (1 / (matmul_flops * peaks.expert_speedup) + shader_s) / k.expert_matmul_share
+    read_s = slowdown * hit * w.expert_bytes / (bandwidth * k.expert_bandwidth_share)
+    tiled_s = (pairs + hit * k.expert_ramp_tokens) * flop_s + hit * unpack_s
+    math_s = slowdown * w.expert_flops * ops.min(pairs * vector_s, tiled_s)
+    return dense, (_overlap(read_s, math_s, k.knee), read_s, math_s), head, hit
+
+
+def _decode_attention(m: Machine, decodes: float, context: float) -> tuple[Term, float, float]:
+    """Each sequence reads its cache. Also the bytes and the FLOPs."""
+    w, peaks, k = m.work, m.peaks, m.k
+    windowed = m.ops.min(context, w.window)
+    size = decodes * (w.full_cache_bytes * context + w.window_cache_bytes * windowed)
+    pair_flops = w.full_pair_flops * context + w.window_pair_flops * windowed
+    flops = decodes * (1 + m.draft_tokens) * w.absorbed * pair_flops
+    idle = k.cache_streams * peaks.cores / (100 * m.ops.max(decodes, 1) * w.kv_heads)
+    read_s = size * (1 + idle) / (peaks.bandwidth * k.cache_bandwidth_share)
+    math_s = flops / (peaks.half_flops * k.decode_attention_share)
+    return (_overlap(read_s, math_s, k.knee), read_s, math_s), size, flops
+
+
+def _prompt_attention(
+    m: Machine, prompt: float, start: float, span: float, half_flops: float
+) -> tuple[float, float, float, float]:
+    """Quadratic up to the window: read time, arithmetic time, bytes of earlier cache, FLOPs."""
+    ops, w, peaks, k = m.ops, m.work, m.peaks, m.k
+    bend = ops.min(ops.max(w.window, start), start + span)
+    windowed = ((bend * bend - start * start) / 2 + w.window * (start + span - bend)) / span
+    flops = prompt * (w.full_pair_flops * (start + span / 2) + w.window_pair_flops * windowed)
+    earlier = w.full_cache_bytes * start + w.window_cache_bytes * ops.min(start, w.window)
+    size = prompt / span * earlier
+    score_bytes = k.score_bytes * flops / w.head_pair_flops  # only without flash attention
+    read_s = (size / k.cache_bandwidth_share + score_bytes / k.bandwidth_share) / peaks.bandwidth
+    math_s = flops * w.prefill_absorbed / (half_flops * k.prefill_attention_share)
+    scan_s = prompt * w.state_bytes * k.scan_flops / peaks.shader_flops
+    return read_s, math_s + scan_s, size, flops
 
 
 def _offloaded_s(m: Machine, cpu: Offload, tokens: float, hit: float, cache_bytes: float) -> float:

@@ -70,6 +70,7 @@ def count_work(deployment: Deployment) -> Work:
         dense_flops=2 * model.dense_parameters / tp,
         expert_bytes=stored.experts / experts / tp,
         expert_flops=2 * model.expert_parameters / experts / tp,
+        expert_width=routed.width * ep / tp if routed else 1,
         experts=experts,
         chosen=routed.chosen if routed else 1,
         head_bytes=stored.head / tp,

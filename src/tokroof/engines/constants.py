@@ -11,6 +11,7 @@ from typing import Any
 from tokroof.files import DATA
 
 FITTED_FILE = DATA / "fitted.json"
+FITTED_VERSION = 1
 _FACTOR_SPREADS = 4  # a factor stays within this many spreads of its prior
 
 
@@ -19,6 +20,7 @@ class Coefficients:
     """What the formulas need beyond datasheets. data/constants.toml defines each."""
 
     bandwidth_share: float
+    core_bytes_s: float
     matmul_share: float
     power_exponent: float
     shader_work: float
@@ -29,6 +31,7 @@ class Coefficients:
     expert_bandwidth_share: float
     expert_matmul_share: float
     expert_ramp_tokens: float
+    narrow_columns: float
     routing_exponent: float
     expert_imbalance: float
     cache_bandwidth_share: float

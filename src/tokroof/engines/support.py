@@ -146,6 +146,9 @@ def choose_cache(
     if asked is None or asked.lower() == "auto":
         if model.kv_dtype and engine.server and weights.name == model.weights:
             return cache_format(model.kv_dtype)
+        if engine.name == "trtllm" and weights.family == "nvfp4":
+            notes.append("Assumed an FP8 cache, which NVFP4 checkpoints ask for; see --kv-dtype.")
+            return cache_format("fp8")
         wide = engine.name != "llamacpp" and weights.name in ("fp32", "bf16")
         return cache_format(weights.name if wide else "fp16")
     cache = cache_format(asked)

@@ -1,5 +1,6 @@
 """Fitting the memory constants to the KV capacities that vLLM logged."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -29,6 +30,12 @@ class Capacity:
 
     deployment: Deployment
     logged_bytes: float
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        """vLLM's major and minor version, or nothing where the log doesn't say."""
+        match = re.match(r"(\d+)\.(\d+)", self.deployment.setup.engine_version or "")
+        return tuple(map(int, match.groups())) if match else ()
 
     def predicted_bytes(self, values: Mapping[str, float]) -> float:
         """The cache that these constants give."""

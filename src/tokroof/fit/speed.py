@@ -16,9 +16,9 @@ from tokroof.fit.table import METRICS, Measurement
 from tokroof.workload import Load
 
 NOISE = np.array([0.16, 0.09, 0.09])  # of one TTFT, TPOT and throughput, in natural log
-TAIL = 2.0  # degrees of freedom of the Student's t loss
+TAIL = 1.5  # degrees of freedom of the Student's t loss
 EVIDENCE = 900  # what all the rows weigh against the priors, in independent measurements
-GROUP_POWER, SOURCE_POWER = 0.6, 0.5  # a group or source of n rows weighs n to this power
+GROUP_POWER, SOURCE_POWER = 0.85, 0.55  # a group or source of n rows weighs n to this power
 TYPICAL_WEIGHT = 1.5  # for recent engines with default limits, which is what users run
 ROUNDS, INNER_ROUNDS, LONGEST_STEP = 12, 8, 0.7
 _OLD = {"vllm-v0", "trt-compiled", "llamacpp-2023"}
@@ -37,6 +37,10 @@ class Sample:
         return self.measurement.source
 
     @property
+    def is_old(self) -> bool:
+        return bool(self.deployment.tags & _OLD)
+
+    @property
     def group(self) -> tuple[str, str, str]:
         return self.source, self.deployment.model.name, self.deployment.device.slug
 
@@ -53,8 +57,8 @@ def row_weights(samples: Sequence[Sample]) -> Floats:
     sources = np.array([sample.source for sample in samples])
     for source in set(sources):
         weights[sources == source] *= weights[sources == source].sum() ** (SOURCE_POWER - 1)
-    for i, d in enumerate(sample.deployment for sample in samples):
-        if not (d.tags & _OLD or d.setup.eager or d.setup.max_seqs):
+    for i, sample in enumerate(samples):
+        if not (sample.is_old or sample.deployment.setup.eager or sample.deployment.setup.max_seqs):
             weights[i] *= TYPICAL_WEIGHT
     return weights / weights.mean()
 

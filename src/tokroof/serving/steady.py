@@ -155,14 +155,9 @@ def serve_closed(m: Machine, x: Lengths, users: float, requests: float, is_batch
     steady = cycle(m, x, n, 1 + (most_bunched - 1) * in_step, False, redone)
     # A new request waits out the steps that are already scheduled, if anyone else is running.
     typical_step_s = steady.tpot_s * m.yield_tokens
-    lag_s = (
-        k.lag_steps
-        * (n > 1)
-        * (
-            typical_step_s
-            + in_step * (most_bunched - 1) / n * ops.max(steady.prompt_step_s - typical_step_s, 0)
-        )
-    )
+    after_prompts = in_step * ops.max(1 - m.policy.token_budget / (n * x.prompt), 0)
+    awaited_s = typical_step_s + after_prompts * ops.max(steady.prompt_step_s - typical_step_s, 0)
+    lag_s = k.lag_steps * (n > 1) * awaited_s
     serves = 1 - is_batch * m.policy.whole_batch
     front_s = front_end_s(m, x) * serves
     # A user whose request is still on its way leaves a place empty, unless others are queued.

@@ -1,0 +1,32 @@
+"""`tokroof score`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tokroof.cli.options import option
+from tokroof.cli.output import TableOutput
+from tokroof.files import check_writable, write_text
+from tokroof.fit.score import score
+from tokroof.report.export import to_csv
+from tokroof.report.score import score_document
+
+ConfigsOption = Annotated[Path | None, option("DIR", "The folder of the configs that rows name.")]
+
+
+def command(
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="Tables, or their folder.")
+    ],
+    output: TableOutput,
+    configs: ConfigsOption = None,
+    out: Annotated[Path | None, option("FILE", "Write every row with its predictions.")] = None,
+) -> None:
+    """The predictor's error on tables of measurements."""
+    if out:
+        check_writable(out)
+    result = score(files, configs)
+    if out:
+        write_text(out, to_csv(result.predictions))
+    output.show(result, score_document(result))

@@ -1,0 +1,203 @@
+"""Refitting everything that ships, and measuring its error on rows left out."""
+
+import dataclasses
+import json
+import math
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tokroof import ranges
+from tokroof.engines.constants import FITTED_FILE, FITTED_VERSION, all_constants
+from tokroof.errors import InputError
+from tokroof.files import StrPath, check_writable, write_text
+from tokroof.fit import capacity
+from tokroof.fit.errors import Errors, summarize_errors
+from tokroof.fit.references import choose_references
+from tokroof.fit.score import Answered, answer, errors_by_kind, errors_by_metric
+from tokroof.fit.speed import Sample, SpeedFit, with_constants
+from tokroof.fit.table import METRICS, Measurement, read_measurements
+from tokroof.fit.widths import Miss, fit_widths
+from tokroof.predict import Estimate, predict
+from tokroof.units import GIB
+
+FOLDS = 5
+_FLAGSHIPS = ("h100", "h200", "b200")
+_RECENT_VLLM = (0, 15)
+Progress = Callable[[int, int], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeldOut:
+    """The errors of one way of leaving rows out."""
+
+    metrics: dict[str, Errors]
+    flagship_tpot: Errors | None  # closed loop on a server engine, on an H100, H200 or B200
+    by: dict[str, dict[str, dict[str, Errors]]]
+    answers: Sequence[Answered] = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Refit:
+    """What a refit found. Every error is on rows that its fit didn't see."""
+
+    rows: int
+    answered: int
+    constants: int
+    groups: HeldOut  # whole (source, model, GPU) groups left out, in five folds
+    sources: HeldOut  # each source left out in turn
+    coverage: dict[str, float]  # of each source's rows by ranges from the other sources' errors
+    memory: Errors  # each model's logged capacities, left out in turn
+    memory_misses: tuple[str, ...]  # recent vLLM logs missed by over both 5% and 1 GiB
+
+
+def usable_samples(rows: Sequence[Measurement], memory: Mapping[str, float]) -> list[Sample]:
+    """The rows that can be answered with these memory constants."""
+    samples = []
+    for row in rows:
+        try:
+            deployment, load = row.question()
+            deployment = with_constants(deployment, memory)
+            if predict(deployment, load).fits:
+                samples.append(Sample(row, deployment, load))
+        except InputError:
+            continue
+    return samples
+
+
+def refit(
+    tables: StrPath,
+    configs: StrPath | None,
+    capacities: StrPath,
+    out: StrPath = FITTED_FILE,
+    progress: Progress | None = None,
+) -> Refit:
+    """Fit to a folder of measurement tables, cross-validate, and write the constants' file."""
+    check_writable(out)
+    logs = capacity.read_capacities(capacities, configs)
+    memory = capacity.fit_memory(logs)
+    rows = read_measurements([tables], configs)
+    samples = usable_samples(rows, memory)
+    sources = [sample.source for sample in samples]
+    if len(set(sources)) < 3:
+        raise InputError(f"{tables} has answerable rows of fewer than 3 sources; add more tables.")
+    folds = [str(zlib.crc32("|".join(sample.group).encode()) % FOLDS) for sample in samples]
+    problem = SpeedFit(samples)
+    fits = iter(range(len(set(folds)) + len(set(sources)) + 1))
+
+    def constants(used: Sequence[bool]) -> dict[str, float]:
+        if progress:
+            progress(next(fits), len(set(folds)) + len(set(sources)) + 1)
+        values = np.exp(problem.solve(np.array(used)))
+        return {c.name: float(x) for c, x in zip(all_constants(), values, strict=True)} | memory
+
+    def held_out(labels: Sequence[str]) -> list[Estimate]:
+        values = {name: constants([x != name for x in labels]) for name in sorted(set(labels))}
+        return [
+            predict(with_constants(sample.deployment, values[label]), sample.load)
+            for sample, label in zip(samples, labels, strict=True)
+        ]
+
+    by_group, by_source = held_out(folds), held_out(sources)
+    misses = _misses(samples, by_source)
+    fitted = {
+        "version": FITTED_VERSION,
+        "constants": _rounded(constants([True] * len(samples))),
+        "ranges": {
+            METRICS[metric]: _rounded(fit_widths(found)) for metric, found in misses.items()
+        },
+        "measured": sorted({key for s in samples for key in ranges.evidence_keys(s.deployment)}),
+        "references": [dataclasses.asdict(known) for known in choose_references(samples)],
+    }
+    write_text(out, _compact(fitted))
+    used = {id(sample.measurement) for sample in samples}
+    refused = [(row, str(answer(row))) for row in rows if id(row) not in used]
+    sizes = list(zip(logs, capacity.held_out_bytes(logs), strict=True))
+    return Refit(
+        rows=len(rows),
+        answered=len(samples),
+        constants=len(all_constants()),
+        groups=_summary(samples, by_group, refused),
+        sources=_summary(samples, by_source, refused),
+        coverage={
+            metric: _covered(found) / sum(metric in row.measured for row in rows)
+            for metric, found in misses.items()
+        },
+        memory=summarize_errors([size / log.logged_bytes for log, size in sizes]),
+        memory_misses=tuple(
+            f"{log.deployment.model.name}: {size / GIB:.1f} GiB for {log.logged_bytes / GIB:.1f}"
+            for log, size in sizes
+            if log.version >= _RECENT_VLLM
+            and abs(size - log.logged_bytes) > max(GIB, 0.05 * log.logged_bytes)
+        ),
+    )
+
+
+def _rounded(values: Mapping[str, float]) -> dict[str, float]:
+    return {name: float(f"{value:.4g}") for name, value in values.items()}
+
+
+def _compact(fitted: Mapping[str, object]) -> str:
+    """JSON with one entry a line, so that a refit's diff can be read."""
+    parts = []
+    for key, value in fitted.items():
+        text = json.dumps(value)
+        if isinstance(value, dict):
+            text = "{\n" + ",\n".join(json.dumps({k: v})[1:-1] for k, v in value.items()) + "\n}"
+        elif isinstance(value, list):
+            text = "[\n" + ",\n".join(map(json.dumps, value)) + "\n]"
+        parts.append(f'"{key}": {text}')
+    return "{\n" + ",\n".join(parts) + "\n}\n"
+
+
+def _misses(samples: Sequence[Sample], results: Sequence[Estimate]) -> dict[str, list[Miss]]:
+    """Each error, in the regime that it would have had if its source had never been seen."""
+    evidence = {
+        source: {
+            k for s in samples if s.source != source for k in ranges.evidence_keys(s.deployment)
+        }
+        for source in {sample.source for sample in samples}
+    }
+    misses: dict[str, list[Miss]] = {}
+    for sample, result in zip(samples, results, strict=True):
+        rests_on = ranges.basis(sample.deployment, evidence[sample.source])
+        for metric, name in METRICS.items():
+            if measured := sample.measurement.measured.get(metric):
+                log_ratio = math.log(getattr(result, name) / measured)
+                regime = ranges.BASIS_TRAITS[rests_on] + result.regime
+                misses.setdefault(metric, []).append(Miss(sample.source, regime, log_ratio))
+    return misses
+
+
+def _covered(misses: Sequence[Miss]) -> int:
+    inside = 0
+    for source in {miss.source for miss in misses}:
+        others = [miss for miss in misses if miss.source != source]
+        weights = fit_widths(others) if others else None
+        inside += sum(
+            abs(miss.log_ratio) <= math.log(ranges.spread(weights, miss.regime))
+            for miss in misses
+            if weights and miss.source == source
+        )
+    return inside
+
+
+def _summary(
+    samples: Sequence[Sample], results: Sequence[Estimate], refused: Sequence[Answered]
+) -> HeldOut:
+    answers = [*zip((sample.measurement for sample in samples), results, strict=True), *refused]
+    flagships = [
+        (row, result)
+        for row, result in answers
+        if row.mode == "closed"
+        and row.row.text("gpu").startswith(_FLAGSHIPS)
+        and (isinstance(result, str) or result.deployment.engine.server)
+    ]
+    return HeldOut(
+        metrics=errors_by_metric(answers),
+        flagship_tpot=errors_by_metric(flagships).get("tpot_ms"),
+        by=errors_by_kind(answers),
+        answers=answers,
+    )

@@ -1,0 +1,95 @@
+"""Scores and refits in words."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from tokroof.fit.errors import Errors
+from tokroof.fit.score import Score
+from tokroof.report.document import Block, Document, Grid, Text
+from tokroof.units import plural
+
+if TYPE_CHECKING:  # it imports scipy, which scoring doesn't need
+    from tokroof.fit.refit import Refit
+
+NAMES = {"tpot_ms": "TPOT", "output_tok_s": "Throughput", "ttft_ms": "TTFT"}
+_KINDS = {"source": "Source", "engine": "Engine", "gpu": "GPU", "mode": "Load mode"}
+_MOST_LISTED = 40
+
+
+def _bias(errors: Errors) -> str:
+    return "-" if errors.bias is None else f"{errors.bias:+.0%}"
+
+
+def _overall(metrics: Mapping[str, Errors], coverage: Mapping[str, float]) -> Grid:
+    header = ["Error", "Rows", "Median", "Mean", "90th", "Bias", *["In 80% range"] * bool(coverage)]
+    rows = [
+        [name, f"{e.rows:,}", f"{e.median:.1%}", f"{e.mean:.1%}", f"{e.p90:.1%}", _bias(e)]
+        + ([f"{coverage[metric]:.1%}"] if coverage else [])
+        for metric, name in NAMES.items()
+        if (e := metrics.get(metric))
+    ]
+    return Grid(header, rows)
+
+
+def _breakdown(title: str, groups: Mapping[str, Mapping[str, Errors]]) -> Grid:
+    def cell(e: Errors | None) -> str:
+        figures = (f"{100 * share:3.0f}" for share in (e.median, e.mean, e.p90)) if e else ()
+        return f"{' '.join(figures)} {_bias(e):>5}" if e else "-"
+
+    rows = [
+        [name, *(cell(found.get(metric)) for metric in NAMES)] for name, found in groups.items()
+    ]
+    return Grid([title, *NAMES.values()], rows)
+
+
+_LEGEND = Text(
+    "Each cell: median, mean and 90th-percentile error in percent, then bias.", "heading"
+)
+
+
+def score_document(result: Score) -> Document:
+    """The answer of `score`."""
+    blocks: list[Block] = [_overall(result.metrics, result.coverage), _LEGEND]
+    blocks += [_breakdown(_KINDS[kind], groups) for kind, groups in result.by.items()]
+    if result.unanswered:
+        blocks.append(Text("Not answered, and counted as 100% wrong", "heading"))
+        blocks += [
+            Text(f"{row.file}:{row.line}: {row.reason}") for row in result.unanswered[:_MOST_LISTED]
+        ]
+        rest = Counter(row.reason for row in result.unanswered[_MOST_LISTED:])
+        blocks += [Text(f"{plural(n, 'more row')}: {reason}") for reason, n in rest.most_common()]
+    records = [
+        {"by": kind, "name": name, "metric": metric, **vars(errors)}
+        for kind, groups in {"all": {"all": result.metrics}, **result.by}.items()
+        for name, found in groups.items()
+        for metric, errors in found.items()
+    ]
+    return Document(
+        f"Answered {result.answered:,} of {plural(result.rows, 'row')}", blocks, records
+    )
+
+
+def refit_document(result: "Refit") -> Document:
+    """The answer of `refit`."""
+    blocks: list[Block] = []
+    for title, held_out, coverage in (
+        ("(Source, model, GPU) groups left out, in 5 folds", result.groups, {}),
+        ("Each source left out in turn", result.sources, result.coverage),
+    ):
+        blocks += [Text(title, "heading"), _overall(held_out.metrics, coverage)]
+        if flagship := held_out.flagship_tpot:
+            where = f"{flagship.rows:,} closed-loop server rows on H100, H200 and B200"
+            blocks.append(Text(f"Median TPOT error on {where}: {flagship.median:.1%}."))
+    memory = f"Median error {result.memory.median:.1%} on {plural(result.memory.rows, 'log')}."
+    blocks += [
+        _LEGEND,
+        _breakdown("Source left out", result.sources.by["source"]),
+        Text("KV capacity, each model left out in turn", "heading"),
+        Text(memory),
+        *(Text(f"Off by over 5% and 1 GiB: {miss}") for miss in result.memory_misses),
+    ]
+    return Document(
+        f"Fitted {result.constants} constants to {result.answered:,} of {result.rows:,} rows",
+        blocks,
+    )
