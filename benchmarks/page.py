@@ -13,22 +13,28 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from browser import chromium, settled, ui
 
 ROUNDS = 15
+ROW = "{:28}{:>12}{:>12}{:>12}"
 CHANGES = {
     "users": [str(20 + 3 * i) for i in range(ROUNDS)],
     "input": [str(100 + 17 * i) for i in range(ROUNDS)],
     "weights": ["awq", "gptq", "int8", "Q4_K_M", "Q8_0", "fp16"],
 }
-# The second frame starts once the first, which holds the change, has been painted.
+# Milliseconds until the server has answered, what is in sight is painted, and everything is.
 CHANGE = """async ([name, value]) => {
   const box = document.forms.compare.elements[name], result = document.querySelector("#result");
-  const start = performance.now();
+  const start = performance.now(), since = () => performance.now() - start;
+  const painted = () => new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
+  const next = (change) => new Promise((done) => new MutationObserver((_, observer) => {
+    observer.disconnect();
+    done();
+  }).observe(result, change));
+  performance.clearResourceTimings();
   box.value = value;
   box.dispatchEvent(new Event("input", { bubbles: true }));
-  await new Promise((done) => new MutationObserver(() => result.ariaBusy === "false" && done())
-    .observe(result, { attributes: true }));
-  await new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)));
-  const request = performance.getEntriesByName(new URL("api/compare", location).href).at(-1);
-  return [performance.now() - start, request.duration];
+  const inSight = next({ childList: true }).then(painted).then(since);
+  const whole = await next({ attributeFilter: ["aria-busy"] }).then(painted).then(since);
+  const [request] = performance.getEntriesByName(new URL("api/compare", location).href);
+  return [request.duration, await inSight, whole];
 }"""
 PLAN_WITHOUT_END = """() => void (async () => {
   for (let rate = 10; ; rate++) {
@@ -40,11 +46,9 @@ PLAN_WITHOUT_END = """() => void (async () => {
 
 def measure(page, title, name, values):
     changes = itertools.islice(itertools.cycle(values), ROUNDS)
-    whole, server = zip(*(page.evaluate(CHANGE, [name, value]) for value in changes), strict=True)
-    print(
-        f"{title:28} median {statistics.median(whole):4.0f} ms, slowest {max(whole):4.0f} ms; "
-        f"the server's part {statistics.median(server):3.0f} ms"
-    )
+    times = zip(*(page.evaluate(CHANGE, [name, value]) for value in changes), strict=True)
+    cells = (f"{statistics.median(ms):.0f} ({max(ms):.0f})" for ms in times)
+    print(ROW.format(title, *cells))
 
 
 def main():
@@ -52,6 +56,7 @@ def main():
         page = browser.new_page(viewport={"width": 1360, "height": 900})
         page.goto(address)
         settled(page)
+        print(ROW.format("Median (slowest), in ms", "Server", "In sight", "Everything"))
         for name, values in CHANGES.items():
             measure(page, f"Change {name}", name, values)
         page.evaluate(PLAN_WITHOUT_END)

@@ -20,6 +20,7 @@ _TAGS = {"plain": "p", "heading": "h3", "note": "p.note", "warning": "p.warning"
 _VOID = ("input", "link", "meta")
 # Elements in which a term's tip would be out of place, and any other tag.
 _MARKUP = r"<(code|button|label|h1)\b.*?</\1>|<[^>]*>"
+_UNBROKEN = r"(--\w[\w-]*|\d{4}-\d\d-\d\d)"  # a flag or a date
 
 
 def join(*children: Child) -> Html:
@@ -49,19 +50,17 @@ def _glossary() -> tuple[re.Pattern[str], dict[str, str]]:
     rows = tomllib.loads((DATA / "glossary.toml").read_text(encoding="utf-8"))
     tips = {term.lower(): tip for terms, tip in rows.items() for term in terms.split("|")}
     terms = "|".join(map(re.escape, sorted(tips, key=len, reverse=True)))
-    return re.compile(
-        rf"{_MARKUP}|(?<![\w-])(?:({terms})|(--\w[\w-]*))(?![\w-])", re.I | re.A
-    ), tips
+    return re.compile(rf"{_MARKUP}|(?<![\w-])(?:({terms})|{_UNBROKEN})(?![\w-])", re.I | re.A), tips
 
 
 def explained(markup: Html) -> Html:
-    """The markup with a tip on the first use of each term of the glossary, and flags unbroken."""
+    """The markup with a tip on each glossary term's first use, and flags and dates unbroken."""
     pattern, tips = _glossary()
     seen: set[str] = set()
 
     def mark(match: re.Match[str]) -> str:
         if match[3]:
-            return tag("code.flag", match[3])
+            return tag("code.flag" if match[3].startswith("--") else "time", match[3])
         tip = match[2] and tips[match[2].lower()]
         if not tip or tip in seen:
             return match[0]

@@ -24,7 +24,7 @@ from tokroof.plan.search import plan
 from tokroof.report.charts.plan import CLASSES
 from tokroof.report.compare import compare_document
 from tokroof.report.diagnose import diagnose_document
-from tokroof.report.document import Document
+from tokroof.report.document import Document, Text
 from tokroof.report.estimate import sweep_document
 from tokroof.report.html import result_markup
 from tokroof.report.plan import plan_document
@@ -34,7 +34,7 @@ from tokroof.workload import Load
 
 MAX_FIELD_LETTERS = 500
 MAX_SIDES = 6  # the charts have a colour for each
-CONFIG_FILE, RESULTS_FILE = "config.json", "results.txt"  # for text that was pasted
+FILES = {"config": "my-model.json", "results": "results.txt"}  # pasted text, on a command line
 _SWITCHES = {field.name for form in FORMS.values() for field in form if field.kind == "switch"}
 
 Texts = Mapping[str, str]  # the fields that are filled in
@@ -43,39 +43,41 @@ Answer = tuple[object, Document, list[str]]  # the result, its words, and the co
 
 @contextlib.contextmanager
 def _blaming(field: str) -> Iterator[None]:
-    """An error in here goes beside this field."""
+    """An error in here goes beside this field, less any advice to give a path or a hub id."""
     try:
         yield
     except InputError as error:
-        raise InputError(str(error), field=field) from error
+        message = str(error).partition(" For any other device")[0]
+        if field == "model":
+            message = f"{message.partition(' See tokroof')[0]} For any other, paste its config."
+        raise InputError(message, field=field) from error
 
 
 def _model(texts: Texts) -> Model:
     if "config" in texts:
         with _blaming("config"):
-            return model_from_config(texts["config"], CONFIG_FILE)
-    try:
+            pasted = model_from_config(texts["config"], "The config")
+        return dataclasses.replace(pasted, name=FILES["config"].removesuffix(".json"))
+    with _blaming("model"):
         return find_builtin(texts.get("model", ""))
-    except InputError as error:
-        cause = str(error).partition(" See tokroof")[0] if "model" in texts else "Name a model."
-        raise InputError(f"{cause} For any other, paste its config.json.", field="model") from error
+
+
+def _listed(texts: Texts, field: str) -> list[str]:
+    return [part.strip() for part in texts.get(field, "").split(",") if part.strip()]
 
 
 def _devices(texts: Texts, field: str) -> list[Device]:
-    try:
-        return [find_device(name) for name in texts.get(field, "").split(",") if name.strip()]
-    except InputError as error:  # without the advice to give a file, which the page doesn't take
-        raise InputError(str(error).partition(" For any other")[0], field=field) from error
+    with _blaming(field):
+        return [find_device(name) for name in _listed(texts, field)]
 
 
-def _flags(texts: Texts, *without: str) -> list[str]:
+def _arguments(command: str, texts: Texts, *positional: str) -> list[str]:
     """The fields as they were typed, so that the command reads them as the page did."""
-    kept = {name: text for name, text in texts.items() if name not in ("model", "config", *without)}
-    return [
-        word
-        for name, text in kept.items()
-        for word in [flag(name)] + [text] * (name not in _SWITCHES)
-    ]
+    words = [command, FILES["config"] if "config" in texts else texts["model"], *positional]
+    for name, text in texts.items():
+        if name not in ("model", "config") and text:
+            words += [flag(name)] if name in _SWITCHES else [flag(name), FILES.get(name, text)]
+    return words
 
 
 def _compare(texts: Texts) -> Answer:
@@ -85,50 +87,44 @@ def _compare(texts: Texts) -> Answer:
     load = parse_load({**texts, "users": None})
     given = parse_counts(texts["users"], "users") if "users" in texts else DEFAULT_USERS
     users = sorted({1, *given})
-    names = [device.reference for device in devices]
-    result: object
     if len(devices) == len(setups) == 1:
         users = sorted({*users, *(2**power for power in range(users[-1].bit_length()))})
-        result = swept = sweep(model, devices[0], load, setups[0], users=users)
-        document, words = sweep_document(swept), ["sweep", model.reference, "--gpu", *names]
-    else:
-        result = compared = compare(model, devices, load, setups, users=users)
-        document, words = compare_document(compared), ["compare", model.reference, *names]
-    flags = _flags({**texts, "users": ",".join(map(str, users))}, "gpus")
-    return result, document, words + flags
+    typed = {**texts, "users": ",".join(map(str, users)), "gpus": ""}
+    names = _listed(texts, "gpus")
+    if len(devices) == len(setups) == 1:
+        swept = sweep(model, devices[0], load, setups[0], users=users)
+        return swept, sweep_document(swept), _arguments("sweep", typed, "--gpu", *names)
+    result = compare(model, devices, load, setups, users=users)
+    return result, compare_document(result), _arguments("compare", typed, *names)
 
 
 def _plan(texts: Texts) -> Answer:
     def given(parse: Callable[[str, str], float], name: str) -> float | None:
         return parse(texts[name], name) if name in texts else None
 
-    model, devices = _model(texts), _devices(texts, "gpus")
-    shares = {
-        name: parse_number(texts[name], name)
-        for name in ("percentile", "headroom")
-        if name in texts
-    }
     target = Target(
-        ttft_s=given(parse_seconds, "ttft"), tpot_s=given(parse_seconds, "tpot"), **shares
+        ttft_s=given(parse_seconds, "ttft"),
+        tpot_s=given(parse_seconds, "tpot"),
+        percentile=given(lambda text, name: parse_number(text.strip("pP%"), name), "percentile"),
     )
+    if (headroom := given(parse_number, "headroom")) is not None:
+        target = dataclasses.replace(target, headroom=headroom)
     options = PlanOptions(
-        gpus=devices,
-        classes=[kind.strip() for kind in texts["class"].split(",")] if "class" in texts else (),
+        gpus=_devices(texts, "gpus"),
+        classes=_listed(texts, "class"),
         allow_4bit="allow_4bit" in texts,
         spot="spot" in texts,
         budget=given(parse_number, "budget"),
         buy=Ownership() if "buy" in texts else None,
         setup=parse_setup(texts),
     )
-    result = plan(model, parse_load(texts), target, options)
-    named = {"gpus": ",".join(device.reference for device in devices)} if devices else {}
-    flags = _flags({name: text for name, text in texts.items() if name != "gpus"} | named)
-    return result, plan_document(result, show_all=True), ["plan", model.reference, *flags]
+    result = plan(_model(texts), parse_load(texts), target, options)
+    return result, plan_document(result, show_all=True), _arguments("plan", texts)
 
 
 def _results(texts: Texts, load: Load) -> Measurements:
     with _blaming("results"):
-        results = parse_results(texts["results"], RESULTS_FILE)
+        results = parse_results(texts["results"], "The text")
     points = list(results.points)
     for name in LENGTHS:  # a typed length overrides the file's, even where it is the default
         if name.removesuffix("_tokens") in texts:
@@ -150,14 +146,7 @@ def _check(texts: Texts) -> Answer:
         tok_s=parse_number(texts["tok_s"], "tok_s") if "tok_s" in texts else None,
         results=_results(texts, load) if "results" in texts else None,
     )
-    named = {"gpu": devices[0].reference} | (
-        {"results": RESULTS_FILE} if "results" in texts else {}
-    )
-    return (
-        result,
-        diagnose_document(result),
-        ["diagnose", model.reference, *_flags({**texts, **named})],
-    )
+    return result, diagnose_document(result), _arguments("diagnose", texts)
 
 
 _ANSWERS: dict[str, Callable[[Texts], Answer]] = {
@@ -183,7 +172,14 @@ def _texts(view: str, sent: object) -> Texts:
 
 def answer(view: str, sent: object) -> dict[str, str]:
     """A view's markup for these fields, and the command line that gives the same result."""
-    result, document, words = _ANSWERS[view](_texts(view, sent))
+    texts = _texts(view, sent)
+    result, document, words = _ANSWERS[view](texts)
+    saving = [
+        Text(f"For the command, save the pasted {name} as {file}.", "note")
+        for name, file in FILES.items()
+        if name in texts
+    ]
+    document = dataclasses.replace(document, blocks=[*document.blocks, *saving])
     command = shlex.join(["tokroof", *words])
     return {"html": result_markup(result, document, command), "command": command}
 

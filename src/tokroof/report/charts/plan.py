@@ -29,7 +29,7 @@ def candidates(plan: Plan) -> Chart:
     every = sorted(plan.candidates, key=lambda c: c.usd_per_hour)
     limit_ms = plan.target.tpot_s and plan.target.tpot_s * 1e3
     xaxis = log_axis(
-        "Time per token (ms)", [limit_ms or 0, *(c.tpot_ms for c in every)], above=0.08
+        "Mean time per token (ms)", [limit_ms or 0, *(c.tpot_ms for c in every)], above=0.08
     )
     yaxis = log_axis("Cost (dollars an hour)", (c.usd_per_hour for c in every), 0.18, 0.05)
     edge = [(c.tpot_ms, c.usd_per_hour) for c in every if c.frontier]

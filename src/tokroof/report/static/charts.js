@@ -12,6 +12,7 @@ function template() {
     gridcolor: rule,
     zeroline: false,
     tickangle: 0,
+    ticklabeloverflow: "allow", // spares measuring every label
     tickfont: { color: soft },
     title: { font: { size: 12, color: soft }, standoff: 10 },
     separatethousands: true,
@@ -32,20 +33,34 @@ function template() {
   return { layout };
 }
 
-export function drawCharts() {
+function place(slot) {
+  const { name, figure } = slot.dataset;
+  const { data, layout } = JSON.parse(figure);
+  if (!drawn.has(name)) drawn.set(name, document.createElement("div"));
+  slot.replaceChildren(drawn.get(name));
+  slot.style.height = `${(layout.height ??= 310)}px`;
+  return { slot, data, layout };
+}
+
+const painted = () => new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
+let latest;
+
+// The charts in sight come first; the rest follow once those are painted, unless replaced by then.
+export async function drawCharts() {
   const gap = document.querySelector("[name=gap]:checked")?.value;
   for (const pane of document.querySelectorAll("[data-gap]")) pane.hidden = pane.dataset.gap !== gap;
+  const charts = (latest = [...document.querySelectorAll(":not([hidden]) > .chart")].map(place));
   const theme = template();
-  const visible = [...document.querySelectorAll(".chart")].filter((slot) => slot.offsetParent);
-  const sized = visible.map((slot) => [slot, slot.clientWidth]);
-  for (const [slot, width] of sized) {
-    const { name, figure } = slot.dataset;
-    const { data, layout } = JSON.parse(figure);
-    if (!drawn.has(name)) drawn.set(name, document.createElement("div"));
-    slot.replaceChildren(drawn.get(name));
-    const whole = { height: 310, ...layout, width, template: theme };
-    Plotly.react(drawn.get(name), data, whole, { displayModeBar: false });
+  for (const chart of charts) {
+    const { top, bottom, width } = chart.slot.getBoundingClientRect();
+    Object.assign(chart.layout, { width, template: theme });
+    chart.inSight = bottom > 0 && top < innerHeight;
   }
+  const draw = ({ slot, data, layout }) =>
+    Plotly.react(slot.firstChild, data, layout, { displayModeBar: false });
+  charts.filter((chart) => chart.inSight).forEach(draw);
+  await painted();
+  if (charts === latest) charts.filter((chart) => !chart.inSight).forEach(draw);
 }
 
 let drawnWidth = innerWidth;

@@ -9,6 +9,7 @@ const LETTERS_A_TOKEN = 4;
 const MOST_TOKENS = 1000;
 const LONGEST_MS = 20000;
 const REST_MS = 2500;
+const STILL_MS = 1500;
 const TICK_MS = 50;
 
 let paused = matchMedia("(prefers-reduced-motion: reduce)").matches;
@@ -27,10 +28,12 @@ export function playStreams() {
     for (const { box, first, each, tokens } of streams) {
       const made = ms < first ? 0 : Math.min(1 + Math.floor((ms - first) / each), tokens);
       box.textContent = "".padEnd(made * LETTERS_A_TOKEN, TEXT);
+      const seconds = (Math.min(ms, first + each * (tokens - 1)) / 1000).toFixed(1);
+      box.previousSibling.textContent = `One user's reply after ${seconds} s: ${made} of ${tokens} tokens`;
     }
   };
   document.querySelector("[data-pause]").textContent = paused ? "Play" : "Pause";
-  if (paused) return show(REST_MS);
+  if (paused) return show(STILL_MS);
   const start = performance.now();
   timer = setInterval(() => show((performance.now() - start) % round), TICK_MS);
 }

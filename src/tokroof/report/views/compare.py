@@ -50,6 +50,7 @@ def _card(index: int, label: str, points: Sequence[Estimate]) -> Html:
                 _ranged(f"In total, {_users(last)}{queued}", last, "total_tok_s"),
                 stat(f"A million tokens, {_users(last)}", cost(last), hourly),
             ),
+            tag("small.count", "One user's reply"),
             tag(
                 "p.stream",
                 data_ttft_ms=first.ttft_ms,
@@ -79,7 +80,7 @@ def _cards(sides: Sides) -> Html:
     cards = (_card(index, *side) for index, side in enumerate(sides.items()))
     about = tag(
         "p.note.playing",
-        tag("span", "Under each figure is its 80% range. The text plays at the predicted speed."),
+        tag("span", "Under each speed is its 80% range. The text plays at the predicted speed."),
         tag("button", "Pause", type="button", data_pause=True),
     )
     playing = any(points[0].fits for points in sides.values())
@@ -131,19 +132,25 @@ def _cause(gap: Gap) -> str:
     return f"{name} ({times(size)})"
 
 
+def _widest(gaps: Sequence[Gap]) -> Gap:
+    """The largest gap for one user, which the headline states."""
+    alone = (gap for gap in gaps if gap.slower_users == gap.faster_users == 1)
+    return max(alone, key=lambda gap: gap.ratio)
+
+
 def _gaps(gaps: Sequence[Gap], labels: Sequence[str]) -> Html:
     choices, panes = [], []
     for index, gap in enumerate(gaps):
         same = gap.slower_users == gap.faster_users
         name = plural(gap.faster_users, "user")
         name = name if same else f"{gap.slower_users:,} against {gap.faster_users:,}"
-        pair = f"{gap.faster} over {gap.slower}, " * (len(labels) > 2)
-        radio = tag("input", type="radio", name="gap", value=index, checked=gap is gaps[-1])
+        pair = f"{gap.faster}, " * (len(labels) > 2)
+        radio = tag("input", type="radio", name="gap", value=index, checked=gap is _widest(gaps))
         choices.append(tag("label", radio, f"{pair}{name}: {times(gap.ratio)}"))
         panes.append(tag("div", plot("gap", charts.waterfall(gap, labels)), data_gap=index))
     return panel(
         "Why they differ",
-        "Each factor is the effect of swapping that one thing. Together they multiply to the gap.",
+        "The effect of swapping each thing. Together they multiply to the gap.",
         tag("div.choices", choices, role="radiogroup", aria_label="Which gap"),
         panes,
     )
@@ -162,10 +169,7 @@ def _words(result: Comparison) -> tuple[str, str]:
         speed = f"{figure(e, 'user_tok_s')} for {'each of ' * (e.users != 1)}{_users(e)}"
         fitting = f"{on} {running[0].label} it makes {speed}"
         return f"{result.model} doesn't fit {on} {failing}; {fitting}.", ""
-    single = max(
-        (gap for gap in result.gaps if gap.slower_users == gap.faster_users == 1),
-        key=lambda gap: gap.ratio,
-    )
+    single = _widest(result.gaps)
     pair = {single.slower, single.faster}
     headline = (
         f"For one user, {result.model} runs {times(single.ratio)} as fast {on} {single.faster} as "

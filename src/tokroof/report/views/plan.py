@@ -22,7 +22,9 @@ def _at(plan: Plan) -> str:
 
 def _figures(o: Option, plan: Plan) -> Html:
     def latency(name: str, metric: str) -> Html:
-        small = f"{'mean: ' if o.simulated else ''}80% range {span(o.estimate, metric)}"
+        small = f"80% range {span(o.estimate, metric)}"
+        if o.simulated:
+            small = f"mean {show_ms(getattr(o, metric))}, {small}"
         return stat(name + _at(plan), show_ms(getattr(o.simulated or o, metric)), small)
 
     each = f"{show_usd(o.usd_per_million_tokens)} a million tokens"
@@ -77,7 +79,7 @@ def _ranking(plan: Plan) -> Html:
     ]
     return panel(
         "The cheapest way on each GPU",
-        "Cheapest first. 3 x 2 x means three replicas of two GPUs each. "
+        "Cheapest first. 3 x (2 x GPU) is three replicas of two GPUs each. "
         '"May miss" marks those that miss the target at the slow end of their range.',
         tag("div.scroll", table),
         more if len(rows) > _OPEN_ROWS else None,

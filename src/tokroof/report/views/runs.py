@@ -69,7 +69,7 @@ def bench_view(result: BenchResult) -> View:
     load = describe_load(best.users, best.rate)
     most = "at most " * (len(levels) > 1)
     headline = f"The server made {most}{show_number(best.total_tok_s)} tok/s in total, at {load}."
-    detail = f"Measured on {result.date}, at the {result.endpoint} endpoint."
+    detail = f"Measured on {result.date[:10]}, at the {result.endpoint} endpoint."
     if len(levels) == 1:
         charts = [
             chart_panel(name, "", percentiles(best, latency, f"{name} (ms)", None))
@@ -79,6 +79,7 @@ def bench_view(result: BenchResult) -> View:
         return View(headline, detail, [_figures(best), charts])
     ordered = sorted(levels.items())
     xaxis = log_axis("Users at once" if best.users else "Requests a second", levels)
+    xaxis |= {"tickvals": list(levels), "ticktext": [f"{x:,.6g}" for x in levels]}
     totals = {"tok/s": [(x, level.total_tok_s) for x, level in ordered]}
     total = lines(totals, xaxis, axis("Tokens a second, all users together"))
     charts = [chart_panel("Speed in total", "", total, wide=bool(best.tpot_ms))]

@@ -25,6 +25,9 @@ export function commit(box, value) {
 
 export function showError(form, { error, field }) {
   const fields = [...form.querySelectorAll(".field")];
+  // Messages name flags; here their fields have labels.
+  const label = (flag) => form.querySelector(`[for="${form.name}-${flag.slice(2).replaceAll("-", "_")}"]`);
+  error = error?.replace(/--[a-z0-9-]+/g, (flag) => (label(flag) ? `“${label(flag).textContent}”` : flag));
   const blamed = error && fields.find((each) => each.dataset.field === field);
   for (const each of fields) {
     each.querySelector(".error").textContent = each === blamed ? error : "";

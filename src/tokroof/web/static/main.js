@@ -31,9 +31,9 @@ async function ask(signal) {
 function show(html) {
   result.innerHTML = html; // the server has escaped all text
   for (const choice of result.querySelectorAll("[name=gap]")) choice.checked ||= choice.value === gap;
-  drawCharts();
-  playStreams();
   document.querySelector(".spoken").textContent = result.querySelector("h1").textContent;
+  playStreams();
+  return drawCharts();
 }
 
 function update(wait = 0) {
@@ -45,9 +45,9 @@ function update(wait = 0) {
     const [answer] = await Promise.all([ask(signal), writeAddress(form, gap)]);
     if (signal.aborted) return; // a later question has been asked
     showError(form, answer);
-    if (answer.html) show(answer.html);
     result.classList.toggle("stale", !answer.html);
-    result.ariaBusy = "false";
+    if (answer.html) await show(answer.html);
+    if (!signal.aborted) result.ariaBusy = "false";
   }, wait);
 }
 

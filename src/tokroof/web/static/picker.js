@@ -13,12 +13,14 @@ function make(name, properties, ...children) {
 const squeezed = (text) => text.toLowerCase().replace(/[^a-z0-9]/g, "");
 const chosenIn = (store) => store.value.split(",").filter(Boolean);
 
-// Options with every word typed. The exact name is first, then names that have the words.
+// Options with every word typed: the exact name, names with the words together, then the rest.
 function search(options, typed) {
   const words = typed.split(/\s+/).map(squeezed);
   const has = (parts) => words.every((word) => parts.some((part) => squeezed(part).includes(word)));
-  const rank = ([value, label]) =>
-    [value, label].map(squeezed).includes(squeezed(typed)) ? 0 : has([value, label]) ? 1 : 2;
+  const rank = ([value, label]) => {
+    const [names, whole] = [[value, label].map(squeezed), words.join("")];
+    return [names.includes(whole), names.join().includes(whole), has(names), true].indexOf(true);
+  };
   return typed.includes(",") ? [] : options.filter(has).sort((a, b) => rank(a) - rank(b));
 }
 
