@@ -31,8 +31,8 @@ def _with_unit(word: str) -> tuple[str, ...]:
 
 
 GROUPS = {
-    "everything": Group(0.1, _with_unit("seconds"), _with_unit("peak")),
-    "weight reading": Group(0.08, rates=("bandwidth_share",)),
+    "everything": Group(0.1, _with_unit("seconds"), _with_unit("peak") + _with_unit("a second")),
+    "weight reading": Group(0.08, rates=("bandwidth_share", "core_bytes_s")),
     "matmuls": Group(0.2, ("shader_work",), ("matmul_share", "vector_share")),
     "small batches": Group(0.5, ("ramp_tokens", "expert_ramp_tokens"), ("vector_share",)),
     "overlap": Group(0.25, rates=("knee",)),
