@@ -25,8 +25,8 @@ REAL_TIME_TOK_S = 10.0
 # The predictor's inputs that each factor stands for. Whatever is left is "overheads": launch and
 # scheduling time, the engine's policy and kernels' efficiency, and the link between GPUs.
 _INPUTS = {
-    "bandwidth": {"bandwidth"},
-    "FP16 compute": {"half_flops", "shader_flops", "sustained", "cores"},
+    "bandwidth": {"bandwidth", "cores", "core_bytes_s"},
+    "FP16 compute": {"half_flops", "shader_flops", "sustained"},
     "memory capacity": {"cache_bytes"},
     "precision": {
         "dense_bytes", "expert_bytes", "head_bytes", "full_cache_bytes", "window_cache_bytes",
@@ -240,9 +240,9 @@ def _per_replica(e: Estimate) -> Machine:
         return m
     sharded = {
         "work": (
-            "dense_bytes", "dense_flops", "expert_bytes", "expert_flops", "head_bytes", "head_flops",
-            "full_cache_bytes", "window_cache_bytes", "full_pair_flops", "window_pair_flops",
-            "state_bytes", "activation_bytes", "kv_heads",
+            "dense_bytes", "dense_flops", "expert_bytes", "expert_flops", "head_bytes",
+            "head_flops", "full_cache_bytes", "window_cache_bytes", "full_pair_flops",
+            "window_pair_flops", "state_bytes", "activation_bytes", "kv_heads",
         ),
         "peaks": ("bandwidth", "half_flops", "shader_flops", "cores"),
         "policy": ("cache_bytes", "full_token_bytes", "window_token_bytes", "state_bytes"),

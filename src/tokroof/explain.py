@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tokroof.cost.assemble import assemble
 from tokroof.cost.limits import bottleneck
 from tokroof.cost.machine import Machine
-from tokroof.cost.step import Step, kernels_s
+from tokroof.cost.step import Step, kernels_s, streaming_bytes_s
 from tokroof.errors import InputError
 from tokroof.predict import Estimate, typical_steps
 from tokroof.serving.arrivals import serve
@@ -90,13 +90,14 @@ def _working(m: Machine, s: Step, tokens: float) -> StepWorking:
     layers = w.blocks / 2
     layer_us = kernels_s(m) / layers * 1e6
     host_ms = max(s.overhead_s * 1e3 - layers * layer_us / 1e3, 0)
-    bandwidth = m.peaks.bandwidth * k.bandwidth_share
+    bandwidth = streaming_bytes_s(m)
     moved = (
         f"{show_number(s.activations_s * bandwidth / 1e9)} GB / {show_number(bandwidth / 1e9)} GB/s"
     )
     exchanges = w.blocks * (w.tp > 1) + w.pp - 1
     payload = f"{show_number(s.tokens * w.hidden_bytes / 1e3)} kB"
-    link = f"{exchanges:.0f} exchanges of {payload} x {show_number(s.link_s * 1e6 / max(exchanges, 1))} us"
+    exchange_us = show_number(s.link_s * 1e6 / max(exchanges, 1))
+    link = f"{exchanges:.0f} exchanges of {payload} x {exchange_us} us"
     overheads = f"{layers:g} layers x {show_number(layer_us)} us + {show_ms(host_ms)} on the host"
     terms += [
         Term(name=name, ms=seconds * 1e3, bound=bound, formula=formula)

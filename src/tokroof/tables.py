@@ -26,6 +26,7 @@ _DECIMAL = {
     for mark, group in (",.", ".,")
 }
 _DRESSING = re.compile(r"^(?:us)?\$\s?|\s?(?:\$|usd)$|(?<=\d)[\s'\u2019](?=\d{3}(?!\d))", re.I)
+_FORMULA_ERROR = re.compile(r"#(n/a|[a-z/0]+[!?]|#+)", re.I)  # a cell, not a comment
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _SPREADSHEET_DAY_ZERO = datetime.date(1899, 12, 30)
 _NUMERIC_DATE = re.compile(r"(\d{1,4})([-/.]) ?(\d\d?)\2 ?(\d{1,4})(?:[T ,].*)?")
@@ -179,7 +180,7 @@ class Table:
                 joined = "".join(cells)
                 if joined.endswith("\n#\0"):
                     raise row.error("a quote is opened and never closed; close it.")
-                comment = joined[:1] == "#" and cells[0][:1] == "#" and cells[0].upper() != "#N/A"
+                comment = cells[0][:1] == "#" and not _FORMULA_ERROR.fullmatch(cells[0]) if cells else False
                 if comment or cells == header or not joined.strip().strip("-:=` "):
                     continue
                 if len(cells) > width and "".join(cells[width:]).strip():

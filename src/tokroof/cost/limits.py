@@ -10,6 +10,7 @@ from tokroof.engines.constants import Coefficients
 _PERFECT = dataclasses.replace(
     Coefficients(**{field.name: 0.0 for field in dataclasses.fields(Coefficients)}),
     bandwidth_share=1,
+    core_bytes_s=1e18,
     matmul_share=1,
     vector_share=1,
     knee=16,

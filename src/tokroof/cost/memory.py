@@ -93,6 +93,8 @@ def runtime_bytes(
     rows = step_tokens if deployment.engine.name == "llamacpp" else min(max_seqs, step_tokens)
     graphs = 0 if deployment.setup.eager else k.graph_bytes * model.layers * stage_share(deployment)
     resident = k.runtime_bytes + graphs + (k.collective_bytes if tp > 1 else 0)
+    if deployment.engine.server and model.attention:  # rotary positions, up to the model's limit
+        resident += ACTIVATION_BYTES * (model.max_context or 0) * model.attention[0][1].qk_dim
     return max(forward, k.sampler_bytes * rows * model.vocab), resident
 
 

@@ -54,6 +54,11 @@ def _overlap(a: float, b: float, knee: float) -> float:
     return time
 
 
+def streaming_bytes_s(m: Machine) -> float:
+    """The rate at which weights are read: a soft minimum of the memory's and the cores'."""
+    return _overlap(m.peaks.bandwidth * m.k.bandwidth_share, m.peaks.cores * m.k.core_bytes_s, -4)
+
+
 def kernels_s(m: Machine) -> float:
     """The GPU's fixed time for starting and draining a step's kernels."""
     w, k = m.work, m.k
@@ -83,7 +88,7 @@ def step(
     prompts, queries = prompt / span, decodes * (1 + m.draft_tokens)
     tokens, rows = ops.max(queries + prompt, 1), queries + prompts
 
-    bandwidth = _overlap(peaks.bandwidth * k.bandwidth_share, peaks.cores * k.core_bytes_s, -4)
+    bandwidth = streaming_bytes_s(m)
     half_flops = peaks.half_flops * peaks.sustained**k.power_exponent
     dense, experts, head, hit = _matmuls(m, tokens, rows, bandwidth, half_flops * k.matmul_share)
     attention, cache_bytes, flops = _decode_attention(m, decodes, context)

@@ -17,7 +17,7 @@ NETWORK_BYTES_S = 50e9  # one 400 Gb/s port a GPU between servers
 DESKTOP_NETWORK_BYTES_S = 10e9  # Thunderbolt 5, between machines with no GPU link
 PCIE_BYTES_S = 31.5e9
 TYPICAL_SUSTAINED = 0.8
-TYPICAL_CORES = 64
+TYPICAL_CORE_BYTES_S = 20e9  # bandwidth for each core, where a device states no cores
 
 
 def token_cache_bytes(deployment: Deployment, attention: Attention) -> float:
@@ -120,7 +120,8 @@ def _speedup(deployment: Deployment, format_name: str) -> float:
     if deployment.engine.name == "llamacpp" and deployment.backend == "cuda":
         # It multiplies quantised weights as integers, and the rest with FP16 accumulation.
         peak = max(device.fp16_flops or 0, device.half_flops)
-        peak = max(peak, device.int8_ops or 0) if weights.bits < 16 else peak
+        if weights.bits < 16 and "llamacpp-widens" not in deployment.tags:
+            peak = max(peak, device.int8_ops or 0)
     elif weights.bits == 32:
         peak = device.fp32_flops
     return (peak or device.half_flops) / device.half_flops
@@ -152,7 +153,7 @@ def choose_peaks(deployment: Deployment) -> Peaks:
         expert_speedup=_speedup(deployment, fixed or weights),
         head_speedup=1 if deployment.engine.server else _speedup(deployment, dense),
         link_bytes_s=_link_bytes_s(deployment),
-        cores=device.cores or TYPICAL_CORES,
+        cores=device.cores or device.bandwidth_bytes_s / TYPICAL_CORE_BYTES_S,
     )
 
 

@@ -53,7 +53,8 @@ def choose_layout(model: Model, setup: Setup, *, splits_tensors: bool, notes: li
     if reason := tp_obstacle(model, tp):
         valid = ", ".join(str(size) for size in range(1, 17) if not tp_obstacle(model, size))
         raise UnsupportedError(
-            f"Tensor parallel {tp} is invalid for {model.name}: {reason}. Use --tp {valid}, or --pp.",
+            f"Tensor parallel {tp} is invalid for {model.name}: {reason}. "
+            f"Use --tp {valid}, or --pp.",
             field="tp",
         )
     if pp > model.layers:

@@ -37,10 +37,11 @@ def _device_tags(device: Device) -> set[str]:
         tags.add("gddr-ecc" if device.kind == "datacenter" else "gddr")
     if (device.capability or 8) < 8:
         tags.add("pre-ampere")
-    if not device.matrix_units:
-        tags.add("shaders-only")
+    tags.add("matrix-units" if device.matrix_units else "shaders-only")
     if "Ultra" in device.name and device.vendor == "Apple":
         tags.add("two-die")
+    if device.architecture in ("Apple M1", "Apple M2"):  # they emulate the BF16 that MLX uses
+        tags.add("early-apple")
     if device.capability in (8.9, 12.0):
         tags.add("large-l2")
     if device.vendor == "NVIDIA":
@@ -70,6 +71,8 @@ def tags_for(
     kernels = "own-kernels" if engine.name in ("llamacpp", "mlx") else "vendor-kernels"
     tags = {engine.name, *engine.tags, kernels, backend}
     tags |= _device_tags(device) | _format_tags(device, weights)
+    if not device.matrix_units:
+        tags.discard("llamacpp-widens")
     if engine.server:
         tags.add("server")
     if cache.element_bytes < 2:

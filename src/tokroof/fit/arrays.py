@@ -83,7 +83,7 @@ class Questions:
         return self._logs(self._coefficients(logs)[0])
 
     def slopes(self, logs: Floats, fitted: NDArray[np.bool_]) -> Floats:
-        """How `predict` moves with each constant: one pass for each coefficient, not each constant."""
+        """How `predict` moves with each constant: from one pass for each coefficient."""
         values, free = self._coefficients(logs)
         here = self._logs(values)
         slopes = np.zeros((*here.shape, len(logs)))

@@ -80,9 +80,10 @@ def fit_memory(capacities: Sequence[Capacity]) -> dict[str, float]:
     def misses(pulls: Floats) -> Floats:
         tried = values(pulls)
         gaps = [(c.predicted_bytes(tried) - c.logged_bytes) / _NOISE_BYTES for c in capacities]
-        return np.concatenate([gaps, pulls])
+        # Cauchy's loss on the gaps alone: a log may hide a flag that the table doesn't state.
+        return np.concatenate([np.sign(gaps) * np.sqrt(np.log1p(np.square(gaps))), pulls])
 
-    solved = least_squares(misses, np.zeros(len(free)), loss="soft_l1", ftol=1e-4, max_nfev=20)
+    solved = least_squares(misses, np.zeros(len(free)), ftol=1e-4, max_nfev=20)
     return values(solved.x)
 
 

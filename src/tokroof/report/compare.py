@@ -51,31 +51,27 @@ def _fit(side: Side) -> str:
 
 
 def _gap_grid(gaps: list[Gap]) -> list[Block]:
-    names = {gaps[0].faster, gaps[0].slower}
-
-    def end(gap: Gap, name: str) -> tuple[int, float]:
-        faster = gap.faster == name
-        return (
-            (gap.faster_users, gap.faster_tok_s) if faster else (gap.slower_users, gap.slower_tok_s)
+    """One pair's gaps, all in the direction of the first, even where the lead changes hands."""
+    slower, faster = gaps[0].slower, gaps[0].faster
+    columns = []
+    for gap in gaps:
+        way = 1 if gap.faster == faster else -1
+        speeds = (gap.slower_tok_s, gap.faster_tok_s)[::way]
+        few, many = sorted((gap.slower_users, gap.faster_users))
+        columns.append(
+            [
+                plural(few, "user") if few == many else f"Headline: {few} vs {many:,}",
+                *map(show_number, speeds),
+                *(
+                    times(ratio**way)
+                    for ratio in (gap.ratio, *map(gap.factors.__getitem__, FACTORS))
+                ),
+            ]
         )
-
-    header = ["", *(gap.title.split(",")[0] for gap in gaps)]
-    rows = [
-        [
-            f"{name}: users, total tok/s",
-            *(f"{n:,}, {show_number(speed)}" for n, speed in (end(gap, name) for gap in gaps)),
-        ]
-        for name in (gaps[0].slower, gaps[0].faster)
-    ]
-    rows.append(["Faster over slower", *(times(gap.ratio) for gap in gaps)])
-    rows += [
-        [f"  {'=x'[i > 0]} {name}", *(times(gap.factors[name]) for gap in gaps)]
-        for i, name in enumerate(FACTORS)
-    ]
-    return [
-        Text(f"Why {' and '.join(sorted(names, key=gaps[0].faster.__eq__))} differ", "heading"),
-        Grid(header, rows),
-    ]
+    labels = ["", f"{slower}, total tok/s", f"{faster}, total tok/s", "Gap"]
+    labels += [f"  {'=x'[i > 0]} {name}" for i, name in enumerate(FACTORS)]
+    header, *rows = zip(labels, *columns, strict=True)
+    return [Text(f"Why {faster} and {slower} differ", "heading"), Grid(header, rows)]
 
 
 def _side_notes(side: Side) -> str:

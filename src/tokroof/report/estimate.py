@@ -70,13 +70,13 @@ def cost(e: Estimate) -> str:
 
 def shortfall(e: Estimate) -> str:
     """By how much it doesn't fit."""
-    memory = e.memory
+    m = e.memory
     each = " on each GPU" if e.gpu_count > 1 else ""
     return (
-        f"{show_bytes(memory.short_bytes)} short{each}. Weights take {show_bytes(memory.weight_bytes)}, "
-        f"the engine {show_bytes(memory.runtime_bytes)} and one request of {e.max_context:,} tokens "
-        f"{show_bytes(memory.request_bytes)}; it may use "
-        f"{show_bytes(memory.total_bytes - memory.unused_bytes)} of {show_bytes(memory.total_bytes)}."
+        f"{show_bytes(m.short_bytes)} short{each}. Weights take {show_bytes(m.weight_bytes)}, "
+        f"the engine {show_bytes(m.runtime_bytes)} and one request of {e.max_context:,} tokens "
+        f"{show_bytes(m.request_bytes)}; it may use {show_bytes(m.total_bytes - m.unused_bytes)} "
+        f"of {show_bytes(m.total_bytes)}."
     )
 
 
@@ -93,29 +93,34 @@ def _reference(known: Reference) -> str:
     figures += [f"{show_number(known.total_tok_s)} tok/s in total"] if known.total_tok_s else []
     return (
         f"Nearest measurement: {', '.join(figures)} for {known.model} in {known.weights}, "
-        f"{plural(known.users, 'user')}, {known.input_tokens:,} in, {known.output_tokens:,} out "
-        f"({known.source}: {known.citation})."
+        f"{plural(known.users, 'user')}, {known.input_tokens:,} in, {known.output_tokens:,} out, "
+        f"on {known.engine} {known.engine_version} ({known.source})."
+    )
+
+
+def limits_note(max_context: int, max_seqs: int, token_budget: int, memory_fraction: float) -> str:
+    """The engine's limits, as given or by default."""
+    return (
+        f"Run with: context up to {max_context:,} tokens, {plural(max_seqs, 'request')} and "
+        f"{token_budget:,} tokens a step at most, memory share {memory_fraction:.2f}."
     )
 
 
 def _defaults(e: Estimate) -> str:
-    return (
-        f"Run with: context up to {e.max_context:,} tokens, {plural(e.max_seqs, 'request')} and "
-        f"{e.token_budget:,} tokens a step at most, memory share {e.memory_fraction:.2f}."
-    )
+    return limits_note(e.max_context, e.max_seqs, e.token_budget, e.memory_fraction)
 
 
-def _step_blocks(title: str, working: StepWorking) -> list[Block]:
-    rows = [[t.name, show_number(t.ms), t.bound, t.formula] for t in working.terms]
+def _step_blocks(title: str, step: StepWorking) -> list[Block]:
+    rows = [[t.name, show_number(t.ms), t.bound, t.formula] for t in step.terms]
+    gb_s, tflops = show_number(step.peak_bytes_s / 1e9), show_number(step.peak_flops / 1e12)
     return [
         Text(
-            f"{title} step of {plural(round(working.tokens), 'token')}: {show_ms(working.ms)}",
-            "heading",
+            f"{title} step of {plural(round(step.tokens), 'token')}: {show_ms(step.ms)}", "heading"
         ),
         Grid(["Term", "ms", "Bound by", "Working, for one GPU"], rows, "lrll"),
         Text(
-            f"It reaches {working.bandwidth_share:.0%} of the peak {show_number(working.peak_bytes_s / 1e9)} "
-            f"GB/s and {working.compute_share:.1%} of the peak {show_number(working.peak_flops / 1e12)} TFLOPS."
+            f"It reaches {step.bandwidth_share:.0%} of the peak {gb_s} GB/s and "
+            f"{step.compute_share:.1%} of the peak {tflops} TFLOPS."
         ),
     ]
 
@@ -149,10 +154,11 @@ def estimate_document(e: Estimate, working: Working | None = None) -> Document:
         "user_tok_s": "Speed for each user",
         "total_tok_s": "Speed for all users together",
     }
+    requests = plural(e.kv_capacity_requests, "request")
     facts = [
         [
             "Fits",
-            f"yes; the cache holds {e.kv_capacity_tokens:,} tokens, or {plural(e.kv_capacity_requests, 'request')}",
+            f"yes; the cache holds {e.kv_capacity_tokens:,} tokens, or {requests}",
         ],
         ["Limited by", f"{e.prefill_bottleneck} in prefill, {e.bottleneck} in decode"],
     ]
@@ -203,7 +209,7 @@ def sweep_document(result: Sweep) -> Document:
         for e in result.points
     ]
     notes = [
-        f"80% ranges at {plural(last.users or 1, 'user')}: {span(last, 'user_tok_s')} tok/s a user, "
+        f"80% ranges at {plural(last.users or 1, 'user')}: {span(last, 'user_tok_s')} tok/s each, "
         f"{span(last, 'total_tok_s')} in total ({BASES[last.basis or 'extrapolated']}).",
         _defaults(first),
         *first.notes,

@@ -1,6 +1,7 @@
 """Mean latency and throughput in closed form for an arrival rate, on numbers or arrays."""
 
 import math
+from typing import NamedTuple
 
 from tokroof.cost.machine import Machine
 from tokroof.cost.step import step
@@ -20,6 +21,7 @@ from tokroof.serving.steady import (
 from tokroof.workload import Load
 
 QUEUE_RUN_S = 600  # a growing queue has no mean, so that of an endless run is taken over this
+_QUEUE_RUN = 10_000  # and the most that chance builds, over this many requests
 _BISECTIONS, _SECANTS = 3, 3
 
 
@@ -33,41 +35,50 @@ def serve(m: Machine, load: Load) -> Served:
     )
 
 
-def serve_open(m: Machine, x: Lengths, rate: float, requests: float, poisson: float) -> Served:
-    """Requests that arrive at `rate` a second, at random or evenly."""
-    ops, k, mixes = m.ops, m.k, m.policy.mixes
-    places = cache_places(m, x)
-    max_running = ops.min(places, m.policy.max_seqs)
-    full = cycle(m, x, max_running, 1, False, redone_share(m, x, LONG_RUN, places))
-    max_rate = max_running / full.time_s
-    endless = requests >= LONG_RUN
-    run_s = requests / rate
-    steps = decode_steps(m, x)
+class _Pace(NamedTuple):
+    """How a server steps with some number of requests decoding."""
 
-    def pace(decoding: float) -> tuple[float, float, float, float]:
-        """The time a step takes on average, in a batch of this size, and a prompt's steps."""
-        decode_s = step(m, decoding, x.context).total_s
-        ready = x.prompt * ops.max(decoding / (steps + 1), 1)
-        chunk = chunk_tokens(m, x, decoding, ready)
-        riders = mixes * ops.min(decoding - 1, chunk * steps / x.prompt)
-        prompt_s = step(m, riders, x.context, chunk, x.cached, x.prefilled).total_s
-        # The share of steps that carry another request's prompt.
-        crowd = (decoding - 1) * x.prompt / (chunk * ops.max(steps, 1))
-        carrying = ops.where(mixes, ops.min(crowd, 1), crowd)
-        mean_s = decode_s + carrying * (prompt_s - mixes * decode_s)
-        return mean_s, decode_s, prompt_s, x.prompt / chunk
+    mean_s: float  # of the steps that a request decodes in, with the stalls between them
+    decode_s: float
+    prompt_s: float  # a step that carries prompts
+    prompt_steps: float  # a prompt's share of those
+    fullness: float  # of such a step's room for prompts
 
-    # Little's law gives the batch. A Poisson arrival finds the mean batch, and adds itself; an
-    # even one finds half a request fewer. A short run ends before the batch has filled.
+
+def _pace(m: Machine, x: Lengths, decoding: float) -> _Pace:
+    ops, mixes, steps = m.ops, m.policy.mixes, decode_steps(m, x)
+    decode_s = step(m, decoding, x.context).total_s
+    if ops.any(decoding < 2):  # kernels change between one token and two; a mean lies between
+        one_s, two_s = step(m, 1, x.context).total_s, step(m, 2, x.context).total_s
+        decode_s = ops.where(decoding < 2, one_s + (decoding - 1) * (two_s - one_s), decode_s)
+    chunk = chunk_tokens(m, x, decoding, x.prompt * ops.max(decoding / (steps + 1), 1))
+    riders = mixes * ops.min(decoding - 1, chunk * steps / x.prompt)
+    prompt_s = step(m, riders, x.context, chunk, x.cached, x.prefilled).total_s
+    carrying = (decoding - 1) * x.prompt / (chunk * ops.max(steps, 1))  # prompt steps a step
+    carrying = ops.where(mixes, ops.min(carrying, 1), carrying)
+    mean_s = decode_s + carrying * ops.max(prompt_s - mixes * decode_s, 0)
+    return _Pace(mean_s, decode_s, prompt_s, x.prompt / chunk, chunk / m.policy.token_budget)
+
+
+def _batch_size(
+    m: Machine, x: Lengths, rate: float, requests: float, poisson: float, most: float
+) -> float:
+    """The batch that a request decodes in, by Little's law."""
+    ops, steps = m.ops, decode_steps(m, x)
+
     def excess(decoding: float) -> float:
-        stay_s = steps * pace(decoding)[0]
-        found = requests * stay_s / (run_s + k.ramp_share * stay_s)
-        return (ops.where(poisson, found + 1, ops.max(found + 0.25, 1)) - decoding) / decoding
+        pace = _pace(m, x, decoding)
+        # Prompts that arrive while its own waits or is computed, run during its decode too.
+        own_s = pace.prompt_steps * pace.prompt_s
+        stay_s = steps * pace.mean_s + poisson * own_s * (1 + ops.min(rate * own_s, 1))
+        # A short run ends before the batch has filled.
+        found = requests * stay_s / (requests / rate + m.k.ramp_share * stay_s)
+        # A Poisson arrival finds the mean batch and adds itself; an even one finds fewer.
+        return ops.where(poisson, found + 1, ops.max(found + 0.25, 1)) / decoding - 1
 
-    low, high = 1 + 0 * max_running, max_running
+    low, high = 1 + 0 * most, most
     at_low, at_high = excess(low), excess(high)
     overfull = at_high >= 0
-    batch = high
     for turn in range(_BISECTIONS + _SECANTS):
         along = ops.min(at_low / ops.max(at_low - at_high, TINY), 1)
         secant = 1 / (1 / low + along * (1 / high - 1 / low))  # exact for a step that is linear
@@ -75,48 +86,49 @@ def serve_open(m: Machine, x: Lengths, rate: float, requests: float, poisson: fl
         at = excess(batch)
         low, at_low = ops.where(at > 0, batch, low), ops.where(at > 0, at, at_low)
         high, at_high = ops.where(at > 0, high, batch), ops.where(at > 0, at_high, at)
-    batch = ops.where(overfull, max_running, batch)
-    mean_s, decode_s, prompt_s, prompt_steps = pace(batch)
-    tpot_s = ops.where(steps > 0, mean_s, decode_s) / m.yield_tokens
-    own_s = ops.max(prompt_steps, 1) * prompt_s
+    return ops.where(overfull, most, batch)
 
-    # A prompt waits for the steps already scheduled, and for earlier prompts (M/D/1).
-    prefill_share = ops.min(rate * prompt_steps * prompt_s, 1)
-    others = rate * steps * mean_s
-    decoding = ops.where(poisson, 1 - math.e**-others, ops.min(others, 1)) * (max_running > 1)
-    lag_s = decoding * ((0.5 * (1 - poisson * prefill_share) + k.lag_steps) * mean_s)
-    busy = ops.min(prefill_share, rate / max_rate)
-    behind_prompts_s = (
-        poisson
-        * (max_running > 1)
-        * busy
-        * own_s
-        / (2 * ops.max(1 - busy * (prompt_steps > 0.5), 0.1))
-    )
 
-    # It may also wait for a place in the batch (Sakasegawa's formula for many servers). Places
-    # are worth less where the batch slows as it grows. In a finite run the wait is bounded.
+def serve_open(m: Machine, x: Lengths, rate: float, requests: float, poisson: float) -> Served:
+    """Requests that arrive at `rate` a second, at random or evenly."""
+    ops, steps = m.ops, decode_steps(m, x)
+    places = cache_places(m, x)
+    most = ops.min(places, m.policy.max_seqs)
+    full = cycle(m, x, most, 1, False, redone_share(m, x, LONG_RUN, places))
+    max_rate = most / full.time_s
     load = ops.min(rate / max_rate, 1 - 1e-6)
-    fixed_share = ops.min(
-        step(m, 1, x.context).total_s / ops.max(full.tpot_s * m.yield_tokens, TINY), 1
-    )
-    servers = 1 + (max_running - 1) * fixed_share**2
-    waits = load ** ((2 * (servers + 1)) ** 0.5 - 1)
-    queue_s = poisson * waits / (2 * max_rate * (1 - load))
-    counted = ops.where(endless, ops.max(QUEUE_RUN_S * rate, 10_000), requests)
-    queue_s = ops.min(queue_s, 0.5 * counted**0.5 / max_rate)
-    counted = ops.where(endless, QUEUE_RUN_S * rate, requests)
-    # Past capacity, each request after the first batch waits a little longer than the one before.
-    unplaced = ops.max(ops.where(endless, counted, counted - max_running), 0)
+    pace = _pace(m, x, _batch_size(m, x, rate, requests, poisson, most))
+    tpot_s = ops.where(steps > 0, pace.mean_s, pace.decode_s) / m.yield_tokens
+    own_s = ops.max(pace.prompt_steps, 1) * pace.prompt_s
+    stay_s = own_s + tpot_s * (x.output - 1)
+    prefill_share = ops.min(rate * pace.prompt_steps * pace.prompt_s, 1)
+
+    # A prompt waits out the step in progress, and those already scheduled.
+    others = rate * steps * pace.mean_s
+    decoding = ops.where(poisson, 1 - math.e**-others, ops.min(others, 1))
+    prompting = poisson * prefill_share  # even arrivals don't meet each other's prompts
+    plain_s = ops.where(poisson, (1 - prefill_share) * pace.decode_s, pace.mean_s)
+    lag_s = decoding * (plain_s / 2 + m.k.lag_steps * pace.mean_s) + prompting * own_s / 2
+    # It shares its step with the prompts that came meanwhile, or waits for them (M/D/1).
+    shared = prompting * ops.min(load / ops.max(prefill_share, TINY), 1)
+    behind_s = shared**2 * own_s / (2 * (1 - shared * ops.max(pace.fullness, load)))
+
+    # It may wait for a place in the batch, by Sakasegawa's formula for many servers. Where the
+    # batch slows as it grows, its size swings more, as if there were fewer places.
+    servers = 1 + (most - 1) * ops.min(step(m, 1, x.context).total_s / pace.mean_s, 1)
+    occupied = ops.where(most > 1, ops.min(rate * stay_s / most, load), load)
+    waits = occupied ** ((2 * (servers + 1)) ** 0.5 - 1)
+    queue_s = poisson * waits / (2 * max_rate * (1 - load)) + (most > 1) * behind_s
+    # Chance builds only so long a queue in a finite run. Past capacity, each request after the
+    # first batch waits a little longer than the one before.
+    endless = requests >= LONG_RUN
+    queue_s = ops.min(queue_s, 0.5 * ops.where(endless, _QUEUE_RUN, requests) ** 0.5 / max_rate)
+    unplaced = ops.where(endless, QUEUE_RUN_S * rate, ops.max(requests - most, 0))
     backlog_s = unplaced * ops.max(1 / max_rate - 1 / rate, 0)  # the last request's wait
     queue_s = queue_s + backlog_s / 2
 
-    ttft_s = front_end_s(m, x) + lag_s + behind_prompts_s + own_s + queue_s
-    last_s = own_s + tpot_s * (x.output - 1)
-    done_s = ops.max(run_s + backlog_s + last_s * (1 + decode_s / mean_s) / 2, requests / max_rate)
-    output_tok_s = x.output * ops.where(endless, ops.min(rate, max_rate), requests / done_s)
-    running = ops.min(rate * last_s, max_running)
-    queued = ops.min(rate, max_rate) * queue_s
-    return Served(
-        ttft_s, tpot_s, output_tok_s, running, queued, max_running, max_rate, prefill_share
-    )
+    ttft_s = front_end_s(m, x) + (most > 1) * lag_s + own_s + queue_s
+    drain_s = backlog_s + stay_s * (1 + pace.decode_s / pace.mean_s) / 2
+    served = ops.min(ops.where(endless, rate, requests / (requests / rate + drain_s)), max_rate)
+    running, queued = ops.min(rate * stay_s, most), ops.min(rate, max_rate) * queue_s
+    return Served(ttft_s, tpot_s, served * x.output, running, queued, most, max_rate, prefill_share)
