@@ -4,7 +4,6 @@ import dataclasses
 
 from tokroof.cost.assemble import assemble
 from tokroof.cost.limits import least_token_s, perfect
-from tokroof.cost.machine import Machine
 from tokroof.deployment.resolve import Deployment
 from tokroof.predict import predict
 from tokroof.serving.arrivals import serve
@@ -14,16 +13,9 @@ from tokroof.workload import MAX_USERS, Load
 _MARGIN = 1.1  # for boost clocks, on-chip caches and the clocks of a short run
 
 
-def _perfect(machine: Machine) -> Machine:
-    """`perfect`, with no limit on what one core streams."""
-    m = perfect(machine)
-    k = dataclasses.replace(m.k, core_bytes_s=1e18)
-    return dataclasses.replace(m, k=k, draft=m.draft and _perfect(m.draft))
-
-
 def limit_tok_s(d: Deployment, load: Load, speed: str) -> float:
     """`user_tok_s` or `total_tok_s` under software that wastes nothing, all on the GPU."""
-    served = serve(dataclasses.replace(_perfect(assemble(d, load).machine), offload=None), load)
+    served = serve(dataclasses.replace(perfect(assemble(d, load).machine), offload=None), load)
     return served.output_tok_s if speed == "total_tok_s" else 1 / served.tpot_s
 
 
@@ -33,7 +25,7 @@ def is_impossible(d: Deployment, load: Load, measured: dict[str, float]) -> bool
     Only speculation, which yields several tokens a read, or a prefix cache could.
     """
     server = assemble(d, load)
-    m = _perfect(server.machine)
+    m = perfect(server.machine)
     if m.draft:  # the acceptance is a guess, so grant every drafted token
         m = dataclasses.replace(m, yield_tokens=m.draft_tokens + 1)
     if measured.get("tpot_ms", 1e99) * _MARGIN < 1e3 * least_token_s(m, Lengths.of(load).context):
