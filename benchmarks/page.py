@@ -13,17 +13,18 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from browser import chromium, settled, ui
 
 ROUNDS = 15
-ROW = "{:28}{:>12}{:>12}{:>12}"
+ROW = "{:28}{:>12}{:>12}{:>12}{:>14}"
 CHANGES = {
     "users": [str(20 + 3 * i) for i in range(ROUNDS)],
     "input": [str(100 + 17 * i) for i in range(ROUNDS)],
     "weights": ["awq", "gptq", "int8", "Q4_K_M", "Q8_0", "fp16"],
 }
-# Milliseconds until the server has answered, what is in sight is painted, and everything is.
+# Milliseconds until the server has answered, what is in sight is drawn, and all is painted.
 CHANGE = """async ([name, value]) => {
   const box = document.forms.compare.elements[name], result = document.querySelector("#result");
   const start = performance.now(), since = () => performance.now() - start;
-  const painted = () => new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
+  const frame = () => new Promise(requestAnimationFrame);
+  const painted = () => frame().then(() => new Promise((done) => setTimeout(done)));
   const next = (change) => new Promise((done) => new MutationObserver((_, observer) => {
     observer.disconnect();
     done();
@@ -31,7 +32,7 @@ CHANGE = """async ([name, value]) => {
   performance.clearResourceTimings();
   box.value = value;
   box.dispatchEvent(new Event("input", { bubbles: true }));
-  const inSight = next({ childList: true }).then(painted).then(since);
+  const inSight = next({ childList: true }).then(frame).then(since);
   const whole = await next({ attributeFilter: ["aria-busy"] }).then(painted).then(since);
   const [request] = performance.getEntriesByName(new URL("api/compare", location).href);
   return [request.duration, await inSight, whole];
@@ -45,10 +46,21 @@ PLAN_WITHOUT_END = """() => void (async () => {
 
 
 def measure(page, title, name, values):
-    changes = itertools.islice(itertools.cycle(values), ROUNDS)
-    times = zip(*(page.evaluate(CHANGE, [name, value]) for value in changes), strict=True)
-    cells = (f"{statistics.median(ms):.0f} ({max(ms):.0f})" for ms in times)
+    # The browser's CPU time depends far less on what else the machine is doing.
+    tools = page.context.new_cdp_session(page)
+    tools.send("Performance.enable", {"timeDomain": "threadTicks"})
+
+    def cpu_ms():
+        metrics = tools.send("Performance.getMetrics")["metrics"]
+        return next(m["value"] for m in metrics if m["name"] == "TaskDuration") * 1e3
+
+    rounds = []
+    for value in itertools.islice(itertools.cycle(values), ROUNDS):
+        before = cpu_ms()
+        rounds.append([*page.evaluate(CHANGE, [name, value]), cpu_ms() - before])
+    cells = (f"{statistics.median(ms):.0f} ({max(ms):.0f})" for ms in zip(*rounds, strict=True))
     print(ROW.format(title, *cells))
+    tools.detach()
 
 
 def main():
@@ -56,7 +68,9 @@ def main():
         page = browser.new_page(viewport={"width": 1360, "height": 900})
         page.goto(address)
         settled(page)
-        print(ROW.format("Median (slowest), in ms", "Server", "In sight", "Everything"))
+        print(
+            ROW.format("Median (slowest), in ms", "Server", "In sight", "Everything", "Browser CPU")
+        )
         for name, values in CHANGES.items():
             measure(page, f"Change {name}", name, values)
         page.evaluate(PLAN_WITHOUT_END)

@@ -98,13 +98,13 @@ def number(locator):
     return float(re.search(r"[\d,.]+", locator.text_content())[0].replace(",", ""))
 
 
-def drop(page, name, text):
-    script = """([name, text]) => {
+def drop(page, name, data):
+    script = """([name, bytes]) => {
       const dataTransfer = new DataTransfer();
-      dataTransfer.items.add(new File([text], name));
+      dataTransfer.items.add(new File([new Uint8Array(bytes)], name));
       document.body.dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true }));
     }"""
-    page.evaluate(script, [name, text])
+    page.evaluate(script, [name, list(data)])
 
 
 def test_compare_opens_on_an_answer_and_follows_the_inputs(visit, cli):
@@ -175,7 +175,7 @@ def test_check_judges_a_typed_speed_and_a_dropped_result(visit, cli, tmp_path, m
     expect(page.locator("h1")).to_contain_text("3,500 tok/s a user is impossible")
     assert rerun(page, cli)["verdict"] == "impossible"
 
-    drop(page, "run.txt", VLLM_OUTPUT)
+    drop(page, "run.txt", VLLM_OUTPUT.replace("\n", "\r\n").encode("utf-16"))
     expect(page.locator("h1")).to_contain_text("is slow")
     expect(page.locator(".chart .main-svg:first-child")).to_have_count(3)
     monkeypatch.chdir(tmp_path)
@@ -221,7 +221,7 @@ def test_bad_input_is_shown_as_text_beside_its_field(visit):
     expect(field(page, "Prompt tokens")).to_have_attribute("aria-invalid", "true")
     expect(page.locator("#result")).to_have_class("stale")
     field(page, "Prompt tokens").fill("100")
-    drop(page, "config.json", "{}")
+    drop(page, "config.json", b"{}")
     expect(page.locator("#compare-config-error")).to_be_visible()
     expect(page.locator("#compare-input-error")).to_be_empty()
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Sequence
 
 from tokroof.diagnose.verdict import CheckedPoint
@@ -13,7 +14,7 @@ from tokroof.report.estimate import span
 from tokroof.units import show_number
 from tokroof.workload import MAX_USERS
 
-_SIDE_BY_SIDE = 3  # loads whose names fit level under a narrow chart
+_SIDE_BY_SIDE = 5  # loads whose names fit level under a narrow chart
 _MEASURED, _EXPECTED = SERIES[4], SERIES[1]
 _AMOUNTS = {
     "closed": "Users at once",
@@ -41,6 +42,25 @@ def _curve(points: Sequence[CheckedPoint]) -> list[Estimate]:
     return sorted([e, *(predict(e.deployment, load) for load in loads)], key=_amount)
 
 
+def _named_axis(points: Sequence[CheckedPoint]) -> Json:
+    """A place for each load, named by what sets it apart."""
+    names, title = [short_load(p.load) for p in points], "Load; tokens in+out, at those cached"
+    if len(shared := {name.partition(", ")[0] for name in names}) == 1:
+        title = title.replace("Load", shared.pop().capitalize())
+        names = [name.partition(", ")[2] for name in names]
+    level = len(points) <= _SIDE_BY_SIDE
+    return {
+        "title": {"text": title},
+        "range": [-0.5, len(points) - 0.5],
+        "tickvals": list(range(len(points))),
+        "ticktext": [plain(*re.split(", | (?=at )", n)) if level else plain(n) for n in names],
+        "tickangle": 0 if level else -90,
+        "tickfont": {"size": 10},
+        "automargin": True,
+        "showgrid": False,
+    }
+
+
 def measured(points: Sequence[CheckedPoint], metric: str, title: str) -> Chart:
     """The points that measured this metric, their 80% ranges, and the hardware's limit."""
     points = [p for p in points if metric in p.measured]
@@ -51,17 +71,7 @@ def measured(points: Sequence[CheckedPoint], metric: str, title: str) -> Chart:
         bands = [[(_amount(e), e) for e in curve]]
     else:
         places = list(range(len(points)))
-        loads, few = [short_load(p.load) for p in points], len(points) <= _SIDE_BY_SIDE
-        names = [plain(*load.split(", ")) if few else plain(load) for load in loads]
-        xaxis = {
-            "title": {"text": "Load, and tokens in + out"},
-            "range": [-0.5, len(points) - 0.5],
-            "tickvals": places,
-            "ticktext": names,
-            "tickangle": 0 if few else -90,
-            "automargin": True,
-            "showgrid": False,
-        }
+        xaxis = _named_axis(points)
         bands = [
             [(x - 0.3, p.estimate), (x + 0.3, p.estimate)]
             for x, p in enumerate(points)

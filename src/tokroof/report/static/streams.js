@@ -10,7 +10,7 @@ const MOST_TOKENS = 1000;
 const LONGEST_MS = 20000;
 const REST_MS = 2500;
 const STILL_MS = 1500;
-const TICK_MS = 50;
+const TICK_MS = 66;
 
 let paused = matchMedia("(prefers-reduced-motion: reduce)").matches;
 let timer;

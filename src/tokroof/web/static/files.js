@@ -12,7 +12,8 @@ async function read(file, box) {
   }
   const bytes = new Uint8Array(await file.arrayBuffer());
   // PowerShell's > writes UTF-16.
-  const encoding = { 0xff: "utf-16le", 0xfe: "utf-16be" }[bytes[0]] ?? "utf-8";
+  const marked = { 0xff: "utf-16le", 0xfe: "utf-16be", 0: "utf-16be" }[bytes[0]];
+  const encoding = marked ?? (bytes[1] === 0 ? "utf-16le" : "utf-8");
   commit(box, new TextDecoder(encoding).decode(bytes));
 }
 
