@@ -43,9 +43,6 @@ def test_one_request_at_a_time_waits_as_in_an_md1_queue(busy):
 )
 @pytest.mark.parametrize("kind", ["poisson", "even", "closed"])
 def test_mean_tpot_is_near_the_closed_form_below_saturation(setup, kind):
-    # The closed form takes a step at the mean batch. That is coarse between llama.cpp's one and
-    # two requests, where its kernel changes.
-    within = 0.05
     most = estimate(MODEL, "h100", Load(rate=1), setup).max_rate
     loads = [Load(users=users, requests=400) for users in (1, 4, 16)]
     if kind != "closed":
@@ -53,7 +50,7 @@ def test_mean_tpot_is_near_the_closed_form_below_saturation(setup, kind):
     for load in loads:
         simulated = simulate(MODEL, "h100", load, setup)
         expected = estimate(MODEL, "h100", load, setup)
-        assert simulated.tpot_ms.mean == pytest.approx(expected.tpot_ms, rel=within), load
+        assert simulated.tpot_ms.mean == pytest.approx(expected.tpot_ms, rel=0.05), load
         assert not simulated.overloaded
 
 

@@ -76,7 +76,7 @@ def _overlapped(name: str, times: tuple[float, ...], size: float, flops: float) 
 
 
 def _working(m: Machine, s: Step, tokens: float) -> StepWorking:
-    w, k = m.work, m.k
+    w = m.work
     sizes = {
         "dense matmuls": (w.dense_bytes, s.tokens * w.dense_flops),
         "experts": (s.experts_hit * w.expert_bytes, s.tokens * w.chosen * w.expert_flops),

@@ -91,7 +91,7 @@ def runtime_bytes(
         forward += 4 * step_tokens * max_context * max(a.heads for _, a in model.attention) / tp
     # llama.cpp reserves logits for every token of a step.
     rows = step_tokens if deployment.engine.name == "llamacpp" else min(max_seqs, step_tokens)
-    graphs = 0 if deployment.setup.eager else k.graph_bytes * model.layers * stage_share(deployment)
+    graphs = 0 if deployment.setup.eager else k.graph_bytes
     resident = k.runtime_bytes + graphs + (k.collective_bytes if tp > 1 else 0)
     if deployment.engine.server and model.attention:  # rotary positions, up to the model's limit
         resident += ACTIVATION_BYTES * (model.max_context or 0) * model.attention[0][1].qk_dim

@@ -103,6 +103,7 @@ def find_spec(name: str, memory_gb: float | None = None) -> tuple[Spec, float | 
         raise InputError(
             f"No GPU named {name[:60]!r} is in the catalog (tokroof gpus).{suggestions(name)}"
             + (" Give another memory size with --memory." if sized else "")
+            + (" Name a Mac by its chip, such as 'm3 pro'." if "mac" in name.lower() else "")
             + (" Give the number of GPUs with --gpu-count." if counted else "")
             + ' For any other device, give a file my-gpu.toml with four lines: name = "My GPU",'
             " memory_gb = 8, bandwidth_gb_s = 384, tflops = 46 (dense 16-bit).",

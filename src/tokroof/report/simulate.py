@@ -3,7 +3,7 @@
 from tokroof.metrics import Stats
 from tokroof.ranges import BASES
 from tokroof.report.document import Block, Document, Grid, Text, footnotes
-from tokroof.report.estimate import fix_blocks, hardware, price_source, shortfall, software
+from tokroof.report.estimate import limits_note, fix_blocks, hardware, price_source, shortfall, software
 from tokroof.report.export import to_data
 from tokroof.simulate import Simulation
 from tokroof.units import plural, show_ms, show_number, show_usd
@@ -77,10 +77,7 @@ def simulation_document(s: Simulation) -> Document:
             Grid([], _facts(s), "ll"),
             _over_time(s),
         ]
-    limits = (
-        f"Run with: context up to {s.max_context:,} tokens, {plural(s.max_seqs, 'request')} and "
-        f"{s.token_budget:,} tokens a step at most, memory share {s.memory_fraction:.2f}."
-    )
+    limits = limits_note(s.max_context, s.max_seqs, s.token_budget, s.memory_fraction)
     error = "These figures carry the error of the predicted step times; estimate gives its range."
     notes = [error, limits, *s.notes] if s.fits else e.notes
     return Document(title, blocks + footnotes(notes, s.warnings), to_data(s.timeline))

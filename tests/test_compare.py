@@ -1,0 +1,78 @@
+"""Comparisons, and whether their factors name the real cause."""
+
+import dataclasses
+
+import pytest
+
+from tokroof import Load, Setup, compare, estimate, load_device
+
+
+def largest(gap):
+    return max(gap.factors, key=gap.factors.get)
+
+
+def test_bandwidth_explains_one_user_and_batching_the_headline(cli):
+    alone, busy, headline = compare("llama-2-7b", ["t4", "h100"]).gaps
+    assert (largest(alone), largest(busy)) == ("bandwidth", "memory capacity")
+    assert alone.factors["FP16 compute"] < 1.5  # although the peaks differ 15 times
+    assert 150 < headline.ratio < 350
+    assert headline.factors["batching"] * headline.factors["memory capacity"] > 8
+    ran = cli("compare", "llama-2-7b", "t4", "h100")
+    assert len(ran.out.splitlines()) <= 40
+    for words in ("first token", "64 users", "Most users at 10 tok/s", "million tokens", "Prefill"):
+        assert words in ran.text
+
+
+@pytest.mark.parametrize(
+    ("field", "factor"),
+    [("bandwidth_bytes_s", "bandwidth"), ("half_flops", "FP16 compute"), ("usable_bytes", "memory capacity")],
+)
+def test_a_device_that_differs_in_one_way_has_one_factor(field, factor):
+    device = load_device("l4")
+    better = dataclasses.replace(device, **{field: 2 * getattr(device, field)})
+    gap = compare("llama-3.1-8b", [device, better], users=[200]).gaps[1]
+    assert gap.ratio > 1.05
+    assert gap.factors == pytest.approx(dict.fromkeys(gap.factors, 1) | {factor: gap.ratio})
+
+
+def test_formats_on_one_gpu_differ_by_precision(cli):
+    answer = cli("compare", "llama-2-7b", "t4", "--weights", "fp16,awq", "--json").json
+    assert [side["label"] for side in answer["sides"]] == ["fp16", "awq"]
+    factors = answer["gaps"][0]["factors"]
+    assert factors["precision"] > 2
+    assert factors["bandwidth"] == pytest.approx(1)
+
+
+def test_engines_on_one_gpu_differ_by_overheads():
+    setups = [Setup(engine="transformers"), Setup(engine="vllm")]
+    gap = compare("llama-3.1-8b", ["h100"], setup=setups).gaps[0]
+    assert (gap.faster, largest(gap)) == ("vLLM", "overheads")
+
+
+def test_more_gpus_count_as_more_bandwidth():
+    setups = [Setup(gpu_count=1), Setup(gpu_count=4)]
+    assert largest(compare("qwen3-32b", ["h200"], setup=setups).gaps[0]) == "bandwidth"
+
+
+def test_real_time_users_is_the_last_count_that_keeps_the_speed_without_a_queue():
+    for side in compare("llama-3.1-8b", ["l4", "h100"], real_time_tok_s=12).sides:
+        gpu, users = side.points[0].gpu, side.real_time_users
+        last, over = (estimate("llama-3.1-8b", gpu, Load(users=n)) for n in (users, users + 1))
+        assert last.user_tok_s >= 12
+        assert last.queued == 0
+        assert over.user_tok_s < 12 or over.queued > 0
+
+
+def test_a_side_that_does_not_fit_is_shown_with_its_fixes(cli):
+    ran = cli("compare", "llama-3.1-70b", "4090", "b200", "mi300x")
+    assert ran.status == 0
+    assert "GiB short" in ran.text
+    assert "--gpu-count 8" in ran.text
+    assert cli("compare", "llama-3.1-405b", "t4", "l4").status == 1
+
+
+@pytest.mark.parametrize(
+    "line", ["t4", "t4 l4 h100 --weights fp16,awq", "t4 --weights fp16,awq --engine a,b,c"]
+)
+def test_sides_that_do_not_pair_up_are_refused(cli, line):
+    cli("compare", "llama-2-7b", *line.split()).refused("give")
