@@ -4,7 +4,7 @@ import sys
 import time
 
 from tokroof.deployment.setup import Setup
-from tokroof.simulate import SimulateOptions, simulate
+from tokroof.simulation import SimulateOptions, simulate
 from tokroof.workload import Load
 
 VARIED = {"lengths": "lognormal"}

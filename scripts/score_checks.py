@@ -13,13 +13,13 @@ from statistics import fmean, median
 
 import numpy as np
 
-from tokroof.bench.measurements import Point, gather
-from tokroof.calibrate.calibration import fit_profile
-from tokroof.calibrate.factors import Predictor, fit, log_measured
+from tokroof.benchmark.measurements import Point, gather
+from tokroof.calibration.factors import Predictor, fit, log_measured
+from tokroof.calibration.fitting import fit_profile
 from tokroof.deployment.resolve import deploy
 from tokroof.deployment.setup import Setup
-from tokroof.diagnose.diagnosis import diagnose
-from tokroof.diagnose.verdict import check
+from tokroof.diagnosis.judge import diagnose
+from tokroof.diagnosis.verdict import check
 from tokroof.engines.constants import all_constants
 from tokroof.engines.profile import METRICS
 from tokroof.errors import InputError
@@ -28,7 +28,7 @@ from tokroof.fit.speed import Sample, SpeedFit
 from tokroof.hardware.catalog import load_device
 from tokroof.observed import Observation, Observed
 from tokroof.predict import predict
-from tokroof.simulate import simulate
+from tokroof.simulation import simulate
 from tokroof.workload import Load
 
 MODELS = ("qwen3-4b", "llama-2-7b", "llama-3.1-8b", "qwen3-32b", "qwen3-30b-a3b", "llama-3.1-70b")

@@ -11,7 +11,7 @@ from collections import defaultdict
 
 from tokroof.errors import InputError
 from tokroof.fit.table import read_measurements
-from tokroof.simulate import SPREADS, SimulateOptions, simulate_deployment
+from tokroof.simulation import SPREADS, SimulateOptions, simulate_deployment
 
 LATENCIES = {"ttft_p99_ms": "ttft_ms", "tpot_p99_ms": "tpot_ms"}
 

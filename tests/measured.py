@@ -4,8 +4,8 @@ import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
-from tokroof.bench.measurements import Point, gather
-from tokroof.estimate import estimate
+from tokroof.benchmark.measurements import Point, gather
+from tokroof.estimates import estimate
 from tokroof.workload import Load
 
 SCRIPT = Path(__file__).parents[1] / "scripts" / "score_checks.py"

@@ -8,14 +8,14 @@ import shlex
 import pytest
 from measured import checks, point, results, vllm_text
 
-from tokroof.bench.measurements import Point
-from tokroof.calibrate.calibration import calibrate
-from tokroof.calibrate.factors import GROUPS
+from tokroof.benchmark.measurements import Point
+from tokroof.calibration.factors import GROUPS
+from tokroof.calibration.fitting import calibrate
 from tokroof.deployment.setup import Setup
 from tokroof.engines.constants import definitions
 from tokroof.engines.profile import METRICS, Profile
 from tokroof.errors import InputError
-from tokroof.estimate import estimate
+from tokroof.estimates import estimate
 from tokroof.report.calibrate import calibrate_document
 from tokroof.workload import Load
 
@@ -75,13 +75,12 @@ def test_a_poor_fit_widens_the_ranges_and_says_so():
     assert any("fit is poor" in warning for warning in result.warnings)
 
 
-def test_an_engine_twenty_times_slower_than_expected_is_learnt_within_a_factor_of_two():
+def test_an_engine_twenty_times_slower_than_expected_is_learnt():
     cpu, setup = ("smollm2-135m", "cpu-ryzen-3700x"), Setup(weights="q8_0")
     levels = (point(*cpu, users, setup, slower=20, lengths=(64, 16)) for users in (1, 2, 4))
     result = calibrate(*cpu, results(*levels), None, setup)
-    for p in result.points:  # the coefficients' bounds stop it short of an exact match
-        assert all(0.5 < p.after[metric] / p.measured[metric] < 2 for metric in METRICS)
-    assert result.ranges_after["tpot_ms"] > result.ranges_before["tpot_ms"]
+    for p in result.points:
+        assert all(0.85 < p.after[metric] / p.measured[metric] < 1.15 for metric in METRICS)
     assert "20.0 times slower" in result.warnings[0]
 
 

@@ -25,7 +25,11 @@ def test_bandwidth_explains_one_user_and_batching_the_headline(cli):
 
 @pytest.mark.parametrize(
     ("field", "factor"),
-    [("bandwidth_bytes_s", "bandwidth"), ("half_flops", "FP16 compute"), ("usable_bytes", "memory capacity")],
+    [
+        ("bandwidth_bytes_s", "bandwidth"),
+        ("half_flops", "FP16 compute"),
+        ("usable_bytes", "memory capacity"),
+    ],
 )
 def test_a_device_that_differs_in_one_way_has_one_factor(field, factor):
     device = load_device("l4")

@@ -8,12 +8,12 @@ import random
 import pytest
 from measured import checks, point, results, vllm_text
 
-from tokroof.bench import measurements
-from tokroof.bench.measurements import Point
+from tokroof.benchmark import measurements
+from tokroof.benchmark.measurements import Point
 from tokroof.deployment.setup import Setup
-from tokroof.diagnose.diagnosis import diagnose
+from tokroof.diagnosis.judge import diagnose
 from tokroof.errors import InputError
-from tokroof.estimate import estimate
+from tokroof.estimates import estimate
 from tokroof.report.diagnose import diagnose_document
 from tokroof.report.export import to_json
 from tokroof.workload import Load

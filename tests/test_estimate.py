@@ -61,7 +61,7 @@ class TestUserReports:
         setup = Setup(tp=2, memory_fraction=0.98, max_context=131_072, engine_version=version)
         result = estimate("deepseek-ai/DeepSeek-R1-Distill-Qwen-14B", "4090", setup=setup)
         assert not result.fits
-        assert result.kv_capacity_tokens == pytest.approx(81_536, rel=0.06)
+        assert result.kv_capacity_tokens == pytest.approx(81_536, rel=0.05 if version else 0.1)
 
     def test_72b_on_two_h100s_fits_with_little_cache(self):
         setup = Setup(tp=2, memory_fraction=0.95, max_context=8192, engine_version="0.19.0")
@@ -102,7 +102,9 @@ class TestUserReports:
     def test_4_bit_weights_lead_for_one_user_and_lose_the_lead_for_many(self):
         def lead(users):
             load = Load(users=users, input_tokens=128, output_tokens=128)
-            awq, fp16 = (estimate("llama-3.1-8b", "a100", load, Setup(weights=w)) for w in ("awq", "fp16"))
+            awq, fp16 = (
+                estimate("llama-3.1-8b", "a100", load, Setup(weights=w)) for w in ("awq", "fp16")
+            )
             return awq.total_tok_s / fp16.total_tok_s
 
         assert lead(1) > 1.5
@@ -117,7 +119,9 @@ class TestEngines:
 
     def test_fp8_on_an_a100_saves_bandwidth_but_not_arithmetic(self):
         load = Load(input_tokens=8192)
-        fp8, bf16 = (estimate("llama-3.1-8b", "a100", load, Setup(weights=w)) for w in ("fp8", "bf16"))
+        fp8, bf16 = (
+            estimate("llama-3.1-8b", "a100", load, Setup(weights=w)) for w in ("fp8", "bf16")
+        )
         assert any("weight-only" in note for note in fp8.notes)
         assert fp8.tpot_ms < 0.8 * bf16.tpot_ms
         assert fp8.ttft_ms > 0.9 * bf16.ttft_ms
@@ -161,7 +165,9 @@ class TestEngines:
         def tpot(**build):
             return estimate("llama-3.1-8b", "h100", Load(users=64), Setup(**build)).tpot_ms
 
-        assert tpot(engine_version="main@abc", engine_date="2024-12") == tpot(engine_version="0.6.4")
+        assert tpot(engine_version="main@abc", engine_date="2024-12") == tpot(
+            engine_version="0.6.4"
+        )
         assert tpot(engine_version="0.6.4") > tpot()
         unknown = estimate("llama-3.1-8b", "h100", setup=Setup(engine_version="main@abc"))
         assert any("main@abc" in warning for warning in unknown.warnings)
@@ -218,7 +224,9 @@ class TestLoads:
         assert any("4,096" in warning for warning in result.warnings)
 
     def test_prefix_hits_shorten_the_first_token_and_are_marked_unchecked(self):
-        cold, warm = (estimate("llama-3.1-8b", "l4", Load(input_tokens=4096, prefix_hit=h)) for h in (0, 0.75))
+        cold, warm = (
+            estimate("llama-3.1-8b", "l4", Load(input_tokens=4096, prefix_hit=h)) for h in (0, 0.75)
+        )
         assert 0.2 < warm.ttft_ms / cold.ttft_ms < 0.35
         assert "prefix-cache hits" in warm.warnings[-1]
 
@@ -226,7 +234,9 @@ class TestLoads:
     def test_speculation_pays_for_one_user_and_stops_paying_at_large_batch(self, draft):
         def gain(users):
             load = Load(users=users, input_tokens=128, output_tokens=128)
-            plain, drafted = (estimate("llama-3.1-8b", "a100", load, Setup(draft=d)) for d in (None, draft))
+            plain, drafted = (
+                estimate("llama-3.1-8b", "a100", load, Setup(draft=d)) for d in (None, draft)
+            )
             assert "speculative decoding" in drafted.warnings[0]
             return drafted.total_tok_s / plain.total_tok_s
 

@@ -52,7 +52,9 @@ def test_the_shipped_constants_have_not_got_worse(tables):
 
 def test_logged_kv_capacities_are_matched(shared, tables):
     logs = capacity.read_capacities(shared / "measurements" / "kv-capacity.csv", tables[1])
-    gaps = [(log, abs(log.predicted_bytes(fitted()["constants"]) - log.logged_bytes)) for log in logs]
+    gaps = [
+        (log, abs(log.predicted_bytes(fitted()["constants"]) - log.logged_bytes)) for log in logs
+    ]
     assert len(gaps) == 52
     assert np.median([gap / log.logged_bytes for log, gap in gaps]) < 0.01
     for log, gap in gaps:
@@ -74,7 +76,9 @@ def test_errors_are_relative_and_an_unanswered_row_counts_as_wholly_wrong(tmp_pa
     rows = [f"a,llama-3.1-8b,h100,closed,8,512,256,{tpot / ratio},," for ratio in (1.1, 0.8)]
     result = score(write(tmp_path / "t.csv", *rows, "b,llama-3.1-8b,h1000,closed,8,512,256,9,,"))
     errors = result.metrics["tpot_ms"]
-    assert (errors.median, errors.mean, errors.p90, errors.bias) == pytest.approx((0.2, 1.3 / 3, 1, -0.05))
+    assert (errors.median, errors.mean, errors.p90, errors.bias) == pytest.approx(
+        (0.2, 1.3 / 3, 1, -0.05)
+    )
     assert [(row.line, "h1000" in row.reason) for row in result.unanswered] == [(4, True)]
     assert result.by["source"]["b"]["tpot_ms"].median == 1
 

@@ -1,9 +1,9 @@
 import pytest
 
 from tokroof.deployment.setup import Setup
-from tokroof.estimate import estimate
-from tokroof.fits import fits
+from tokroof.estimates import estimate
 from tokroof.models.catalog import builtin_models
+from tokroof.shortlist import fits
 from tokroof.workload import Load
 
 

@@ -10,16 +10,16 @@ from html.parser import HTMLParser
 import pytest
 from mock_server import mock_server
 
-from tokroof.compare import compare
+from tokroof.comparison import compare
 from tokroof.describe import describe_model, list_models
-from tokroof.diagnose.diagnosis import diagnose
+from tokroof.diagnosis.judge import diagnose
 from tokroof.display import Displayed
-from tokroof.estimate import estimate, sweep
+from tokroof.estimates import estimate, sweep
 from tokroof.hardware.listing import list_gpus, list_prices
 from tokroof.models.load import model_from_config
 from tokroof.report.markup import explained, tag
 from tokroof.report.notebook import DOCUMENTS
-from tokroof.simulate import simulate
+from tokroof.simulation import simulate
 from tokroof.workload import Load
 
 HOSTILE = "<script>alert(1)</script>\"'&amp;"

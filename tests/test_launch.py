@@ -10,8 +10,8 @@ from real_engines import free_port, serving
 
 from tokroof.deployment.setup import Setup
 from tokroof.errors import InputError
-from tokroof.estimate import estimate
-from tokroof.plan.launch import launch, launch_command
+from tokroof.estimates import estimate
+from tokroof.planning.launch import launch, launch_command
 from tokroof.units import GIB
 from tokroof.workload import Load
 

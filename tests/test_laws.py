@@ -55,7 +55,13 @@ def test_nothing_beats_the_roofline():
         bits = min(d.weights.bits, 4.25 if model.fixed_expert_format else 32)
         read_ms = 1e3 * streamed * bits / 8 / (device.bandwidth_bytes_s * result.tp)
         assert result.ranges["tpot_ms"][0] >= 0.99 * read_ms
-        rates = (device.half_flops, device.fp16_flops, device.fp8_flops, device.fp4_flops, device.int8_ops)
+        rates = (
+            device.half_flops,
+            device.fp16_flops,
+            device.fp8_flops,
+            device.fp4_flops,
+            device.int8_ops,
+        )
         peak = max(rate or 0 for rate in rates) * result.gpu_count
         token_flops = 2 * (streamed - model.head_parameters)
         assert result.ttft_ms >= 1e3 * token_flops * result.input_tokens / peak
@@ -107,7 +113,11 @@ def test_every_load_gives_finite_positive_figures_inside_their_ranges():
             [
                 {"requests": spread(rng, 1, 5000)},
                 {"users": None, "batch": spread(rng, 1, 100_000)},
-                {"users": None, "rate": 10 ** rng.uniform(-3, 4), "arrivals": rng.choice(["poisson", "even"])},
+                {
+                    "users": None,
+                    "rate": 10 ** rng.uniform(-3, 4),
+                    "arrivals": rng.choice(["poisson", "even"]),
+                },
                 {"users": None, "rate": 10 ** rng.uniform(-3, 4), "requests": spread(rng, 1, 5000)},
             ]
         )

@@ -9,11 +9,11 @@ import pytest
 
 from tokroof.deployment.setup import Setup
 from tokroof.errors import InputError
-from tokroof.estimate import estimate
+from tokroof.estimates import estimate
 from tokroof.hardware.prices import load_prices
-from tokroof.plan.request import ApiPrice, Ownership, PlanOptions, Target
-from tokroof.plan.search import plan
-from tokroof.simulate import SimulateOptions, simulate
+from tokroof.planning.request import ApiPrice, Ownership, PlanOptions, Target
+from tokroof.planning.search import plan
+from tokroof.simulation import SimulateOptions, simulate
 from tokroof.traces import read_trace
 from tokroof.workload import Load
 

@@ -9,7 +9,7 @@ import pytest
 from tokroof.deployment.setup import Setup
 from tokroof.engines.profile import Profile, load_profile
 from tokroof.errors import InputError
-from tokroof.estimate import estimate
+from tokroof.estimates import estimate
 from tokroof.workload import Load
 
 TEXT = """\

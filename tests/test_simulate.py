@@ -6,9 +6,9 @@ import pytest
 
 from tokroof.deployment.resolve import deploy
 from tokroof.deployment.setup import Setup
-from tokroof.estimate import estimate
+from tokroof.estimates import estimate
 from tokroof.serving.requests import draw
-from tokroof.simulate import SimulateOptions, simulate, simulate_deployment
+from tokroof.simulation import SimulateOptions, simulate, simulate_deployment
 from tokroof.workload import Load
 
 MODEL = "llama-3.1-8b"

@@ -18,7 +18,7 @@ from tokroof.serving.requests import Requests, draw
 from tokroof.serving.scheduler import Rules
 from tokroof.serving.steady import Lengths, front_end_s
 from tokroof.serving.step_times import StepTimes
-from tokroof.simulate import scheduler_rules
+from tokroof.simulation import scheduler_rules
 from tokroof.workload import Load
 
 

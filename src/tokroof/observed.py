@@ -2,15 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokroof.bench import measurements
-from tokroof.bench.measurements import Measurements, Point
-from tokroof.bench.record import ServerLoad
-from tokroof.bench.results import read_results
-from tokroof.deployment.args import to_args
+from tokroof.benchmark import measurements
+from tokroof.benchmark.measurements import Measurements, Point
+from tokroof.benchmark.record import ServerLoad
+from tokroof.benchmark.results import read_results
+from tokroof.deployment.args import parse_load, to_args
 from tokroof.deployment.resolve import Deployment, DeviceLike, ModelLike, deploy
 from tokroof.deployment.setup import Setup
 from tokroof.engines.profile import METRICS
@@ -296,3 +296,12 @@ def _observation(point: Point) -> Observation:
             field="results",
         )
     return Observation(load, measured, point)
+
+
+def with_typed_lengths(results: Measurements, typed: Mapping[str, object]) -> Measurements:
+    """Typed lengths in place of the file's. A `Load` can't tell a typed 512 from its default."""
+    load, points = parse_load(typed), list(results.points)
+    for name in LENGTHS:
+        if typed.get(name.removesuffix("_tokens")) is not None:
+            points = override(points, name, getattr(load, name))
+    return dataclasses.replace(results, points=tuple(points))

@@ -1,5 +1,6 @@
 """The only route from a deployment and a load to a prediction."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -89,7 +90,9 @@ def typical_steps(m: Machine, x: Lengths, served: Served) -> tuple[Step, Step]:
     return prefill, step(m, max(served.running, 1), x.context)
 
 
-def predict(deployment: Deployment, load: Load, price: Price | None = None) -> Estimate:
+def predict(
+    deployment: Deployment, load: Load, price: Price | None = None, price_notes: Sequence[str] = ()
+) -> Estimate:
     """Fit, speed and cost. `Setup.price` overrides `price`."""
     d = deployment
     server = assemble(d, load)
@@ -130,7 +133,7 @@ def predict(deployment: Deployment, load: Load, price: Price | None = None) -> E
         kv_capacity_requests=int(server.capacity_requests),
         usd_per_hour=usd_per_hour,
         price=price,
-        notes=tuple(notes),
+        notes=(*notes, *price_notes),
         warnings=tuple(warnings),
         deployment=d,
         load=load,
@@ -148,7 +151,7 @@ def _speeds(
     overloaded = bool(load.rate and load.rate >= served.max_rate)
     _remark_on_load(load, server, served, overloaded, warnings)
 
-    basis = "extrapolated" if load.prefix_hit else ranges.basis(d, ranges.shipped_evidence())
+    basis = "extrapolated" if load.prefix_hit else ranges.shipped_basis(d)
     regime = ranges.traits(d, load, served, decode.overhead_s / decode.total_s)
     own = dict(d.profile.ranges) if _is_calibrated(d) and d.profile else {}
     near = bool(own and d.profile and d.profile.covers(load, served.running + served.queued))

@@ -80,10 +80,10 @@ def shipped_spread(metric: str, regime: tuple[str, ...]) -> float:
     return spread(fitted()["ranges"][metric], regime)
 
 
-@functools.cache
-def shipped_evidence() -> frozenset[str]:
-    """The `evidence_keys` of everything that the shipped constants were fitted to."""
-    return frozenset(fitted()["measured"])
+@functools.lru_cache(maxsize=8192)
+def shipped_basis(deployment: Deployment) -> str:
+    """`basis` with what the shipped constants were fitted to."""
+    return basis(deployment, fitted()["measured"])
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

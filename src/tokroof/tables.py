@@ -180,7 +180,11 @@ class Table:
                 joined = "".join(cells)
                 if joined.endswith("\n#\0"):
                     raise row.error("a quote is opened and never closed; close it.")
-                comment = cells[0][:1] == "#" and not _FORMULA_ERROR.fullmatch(cells[0]) if cells else False
+                comment = (
+                    cells[0][:1] == "#" and not _FORMULA_ERROR.fullmatch(cells[0])
+                    if cells
+                    else False
+                )
                 if comment or cells == header or not joined.strip().strip("-:=` "):
                     continue
                 if len(cells) > width and "".join(cells[width:]).strip():

@@ -70,4 +70,4 @@ class Load:
     def describe_lengths(self) -> str:
         """The lengths in a few words."""
         cached = f", {self.context_tokens:,} cached" if self.context_tokens else ""
-        return f"{self.input_tokens:,} tokens in, {self.output_tokens:,} out{cached}"
+        return f"{plural(self.input_tokens, 'token')} in, {self.output_tokens:,} out{cached}"

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tokroof.bench.options import BenchOptions
+from tokroof.benchmark.options import BenchOptions
 from tokroof.cli.groups import Group
 from tokroof.cli.output import ReportOutput
 from tokroof.files import check_writable
@@ -76,7 +76,9 @@ def command(
 
     A key is read from TOKROOF_API_KEY, or else OPENAI_API_KEY. Ctrl-C keeps what was measured.
     """
-    from tokroof.bench.run import bench  # aiohttp is slow to import, and --help loads this module
+    from tokroof.benchmark.run import (
+        bench,  # aiohttp is slow to import, and --help loads this module
+    )
 
     if out:
         check_writable(out)

@@ -7,7 +7,7 @@ import typer
 from tokroof.cli.groups import Group
 from tokroof.cli.options import LengthFlags, ModelArgument, Text, option, setup_flags
 from tokroof.cli.output import ReportOutput
-from tokroof.compare import DEFAULT_USERS, REAL_TIME_TOK_S, compare
+from tokroof.comparison import DEFAULT_USERS, REAL_TIME_TOK_S, compare
 from tokroof.deployment.args import parse_setups
 from tokroof.report.compare import compare_document
 from tokroof.units import parse_counts, parse_number

@@ -8,7 +8,7 @@ from tokroof.cli.options import GpuOption, ModelArgument, SetupFlags, Text, opti
 from tokroof.cli.output import ReportOutput
 from tokroof.cli.results import TypedLoad, read_flag
 from tokroof.deployment.args import parse_load
-from tokroof.diagnose.diagnosis import diagnose
+from tokroof.diagnosis.judge import diagnose
 from tokroof.report.diagnose import diagnose_document
 from tokroof.units import parse_number
 

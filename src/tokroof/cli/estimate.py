@@ -6,10 +6,10 @@ import typer
 
 from tokroof.cli.options import GpuOption, LoadFlags, ModelArgument, SetupFlags
 from tokroof.cli.output import TableOutput
-from tokroof.estimate import estimate
-from tokroof.explain import explain
+from tokroof.estimates import estimate
 from tokroof.report.estimate import estimate_document
 from tokroof.report.export import to_data
+from tokroof.working import explain
 
 
 def command(

@@ -8,8 +8,8 @@ from tokroof.cli.groups import Group
 from tokroof.cli.options import GpuOption, Text, option, setup_flags
 from tokroof.cli.output import TableOutput
 from tokroof.deployment.setup import Setup
-from tokroof.fits import DEFAULT_CONTEXT, USABLE_TOK_S, fits
 from tokroof.report.fits import fits_document
+from tokroof.shortlist import DEFAULT_CONTEXT, USABLE_TOK_S, fits
 from tokroof.units import parse_number, parse_tokens
 
 _FOR_ONE_MODEL = (

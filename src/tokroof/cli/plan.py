@@ -10,8 +10,8 @@ from tokroof.cli.options import ModelArgument, SetupFlags, Text, load_flags, opt
 from tokroof.cli.output import ReportOutput
 from tokroof.deployment.args import parse_load
 from tokroof.errors import InputError
-from tokroof.plan.request import ApiPrice, Ownership, PlanOptions, Target
-from tokroof.plan.search import plan
+from tokroof.planning.request import ApiPrice, Ownership, PlanOptions, Target
+from tokroof.planning.search import plan
 from tokroof.report.plan import SHOWN, plan_document
 from tokroof.units import HOURS_PER_MONTH, flag, parse_number, parse_seconds
 from tokroof.workload import Load

@@ -1,17 +1,15 @@
 """`--results`, for the commands that take benchmark output."""
 
-import dataclasses
 import sys
 from collections.abc import Mapping
 from typing import Annotated
 
-from tokroof.bench.measurements import Measurements
-from tokroof.bench.results import MAX_FILE_BYTES, parse_results, read_results
+from tokroof.benchmark.measurements import Measurements
+from tokroof.benchmark.results import MAX_FILE_BYTES, parse_results, read_results
 from tokroof.cli.groups import Group
 from tokroof.cli.options import load_flags
-from tokroof.deployment.args import parse_load
 from tokroof.files import decode
-from tokroof.observed import LENGTHS, override
+from tokroof.observed import with_typed_lengths
 
 TypedLoad = Annotated[dict[str, object], Group(load_flags, raw=True)]
 
@@ -30,10 +28,4 @@ def read_flag(path: str, typed: Mapping[str, object]) -> Measurements:
             )
         data = sys.stdin.buffer.read(MAX_FILE_BYTES + 1) if sys.stdin else b""
         results = parse_results(decode(data, _STDIN), _STDIN)
-    # A `Load` can't tell a typed 512 from its default, so typed lengths go into the points.
-    load = parse_load(typed)
-    for name in LENGTHS:
-        if typed.get(name.removesuffix("_tokens")) is not None:
-            points = override(results.points, name, getattr(load, name))
-            results = dataclasses.replace(results, points=tuple(points))
-    return results
+    return with_typed_lengths(results, typed)

@@ -9,7 +9,7 @@ from tokroof.cli.output import ReportOutput
 from tokroof.deployment.args import parse_load
 from tokroof.errors import InputError
 from tokroof.report.simulate import simulation_document
-from tokroof.simulate import SimulateOptions, simulate
+from tokroof.simulation import SimulateOptions, simulate
 from tokroof.traces import Trace, read_trace
 from tokroof.units import flag, parse_count, parse_number, parse_seconds
 from tokroof.workload import Load

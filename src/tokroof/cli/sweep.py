@@ -4,7 +4,7 @@ from typing import Annotated
 
 from tokroof.cli.options import GpuOption, LengthFlags, ModelArgument, SetupFlags, Text, option
 from tokroof.cli.output import ReportOutput
-from tokroof.estimate import sweep
+from tokroof.estimates import sweep
 from tokroof.report.estimate import sweep_document
 from tokroof.units import parse_counts
 

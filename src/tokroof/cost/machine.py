@@ -23,7 +23,14 @@ class Ops:
     any: Callable[[float], bool]
 
 
-NUMBERS = Ops(min, max, lambda test, yes, no: yes if test else no, math.floor, math.ceil, bool)
+NUMBERS = Ops(  # the built-in min and max take twice as long
+    lambda a, b: a if a < b else b,
+    lambda a, b: a if a > b else b,
+    lambda test, yes, no: yes if test else no,
+    math.floor,
+    math.ceil,
+    bool,
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

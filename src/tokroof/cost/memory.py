@@ -49,7 +49,7 @@ def cache_rates(deployment: Deployment) -> tuple[float, float, float, float]:
     share = stage_share(deployment) * (1 - offload.layers if offload else 1)
     state = state_bytes(deployment)
     draft = cache_rates(deployment.speculation.draft) if deployment.speculation else (0, 0)
-    full = max(full * share + draft[0] + draft[1], 0 if windowed or state else 1)
+    full = max(full * share + draft[0] + draft[1], 1)  # never 0, since capacities divide by it
     return full, windowed * share, windows / windowed if windowed else 1, state * share
 
 

@@ -130,15 +130,19 @@ def applicable(tags: frozenset[str]) -> dict[str, list[Constant]]:
 def coefficients(
     tags: frozenset[str], values: Mapping[str, float], scales: Iterable[tuple[str, float]] = ()
 ) -> Coefficients:
-    """The products of the constants that apply and a profile's `scales`, within their bounds."""
+    """The products of the constants that apply, within their bounds, times a profile's `scales`.
+
+    A profile may make a server as slow as it likes, but no faster than the bounds allow.
+    """
     products = dict.fromkeys(definitions(), 0.0)
     scale = dict(scales)
     for name, constants in applicable(tags).items():
-        product = scale.get(name, 1.0)
-        for constant in constants:
-            product *= values.get(constant.name, constant.prior)
-        low, high = definitions()[name]["bounds"]
-        products[name] = min(max(product, low), high)
+        facts = definitions()[name]
+        low, high = facts["bounds"]
+        product = math.prod(values.get(constant.name, constant.prior) for constant in constants)
+        product = min(max(product, low), high) * scale.get(name, 1.0)
+        product = product if "peak" in facts["unit"] else max(product, low)
+        products[name] = product if "seconds" in facts["unit"] else min(product, high)
     return Coefficients(**products)
 
 

@@ -76,7 +76,10 @@ class Questions:
     def _logs(self, values: dict[str, Any]) -> Floats:
         machine = dataclasses.replace(self._machine, k=Coefficients(**values))
         served = self._serve(machine, self._lengths, *self._load)
-        return np.log(np.stack([served.ttft_s * 1e3, served.tpot_s * 1e3, served.output_tok_s], 1))
+        figures: Floats = np.stack(
+            [served.ttft_s * 1e3, served.tpot_s * 1e3, served.output_tok_s], 1
+        )
+        return np.log(figures)
 
     def predict(self, logs: Floats) -> Floats:
         """Log TTFT, TPOT and throughput of each row, given the log of each constant."""

@@ -60,7 +60,7 @@ def row_weights(samples: Sequence[Sample]) -> Floats:
     for i, sample in enumerate(samples):
         if not (sample.is_old or sample.deployment.setup.eager or sample.deployment.setup.max_seqs):
             weights[i] *= TYPICAL_WEIGHT
-    return weights / weights.mean()
+    return np.asarray(weights / weights.mean())
 
 
 class SpeedFit:

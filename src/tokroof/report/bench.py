@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 
-from tokroof.bench.record import BenchResult, Level
+from tokroof.benchmark.record import BenchResult, Level
 from tokroof.files import StrPath, write_text
 from tokroof.metrics import Stats
 from tokroof.report.document import Block, Document, Grid, Text, footnotes
@@ -14,7 +14,7 @@ Column = tuple[str, Callable[[Level], str | None]]
 
 
 def _ms(stats: Stats | None, statistic: str) -> str | None:
-    return stats and show_ms(getattr(stats, statistic))
+    return show_ms(getattr(stats, statistic)) if stats else None
 
 
 def _shown(value: float | None, spec: str = ",.0f") -> str | None:

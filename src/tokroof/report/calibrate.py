@@ -3,7 +3,7 @@
 import dataclasses
 import shlex
 
-from tokroof.calibrate.calibration import Calibration, FittedPoint
+from tokroof.calibration.fitting import Calibration, FittedPoint
 from tokroof.deployment.args import to_args
 from tokroof.report.document import Block, Document, Grid, Text, footnotes
 from tokroof.report.estimate import hardware, software

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from tokroof.compare import FACTORS, Comparison, Gap, Side
+from tokroof.comparison import FACTORS, Comparison, Gap, Side
+from tokroof.hardware.prices import stale_note
 from tokroof.predict import Estimate
 from tokroof.ranges import BASES
 from tokroof.report.document import Block, Document, Grid, Text, footnotes
@@ -97,7 +98,10 @@ def compare_document(result: Comparison) -> Document:
         blocks += _gap_grid(gaps)
     queues = any((e.queued or 0) >= 1 for side in sides for e in side.points)
     notes = ["* Some users wait in a queue; each gets this speed once started."] * queues
-    notes += [*map(_side_notes, sides), *(note for e in firsts for note in e.notes)]
+    # Each side has its own line for an old price; one line speaks for all.
+    old = {stale_note([e.price]) for e in firsts if e.price}
+    notes += [*map(_side_notes, sides), *(n for e in firsts for n in e.notes if n not in old)]
+    notes += filter(None, [stale_note(e.price for e in firsts if e.price)])
     warnings = [text for e in firsts for text in e.warnings if not text.endswith("in a queue.")]
     same_gpu = len({e.gpu for e in firsts}) == 1
     where = f" on {firsts[0].deployment.device.name}" if same_gpu else ""

@@ -2,8 +2,8 @@
 
 import shlex
 
-from tokroof.diagnose.diagnosis import Diagnosis
-from tokroof.diagnose.verdict import CheckedPoint
+from tokroof.diagnosis.judge import Diagnosis
+from tokroof.diagnosis.verdict import CheckedPoint
 from tokroof.ranges import BASES
 from tokroof.report.document import Block, Document, Grid, Text, footnotes
 from tokroof.report.estimate import fix_blocks, hardware, shortfall, software, span

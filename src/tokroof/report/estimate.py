@@ -2,13 +2,13 @@
 
 import shlex
 
-from tokroof.estimate import Sweep
-from tokroof.explain import StepWorking, Working
+from tokroof.estimates import Sweep
 from tokroof.hardware.price import Price
 from tokroof.predict import Estimate
 from tokroof.ranges import BASES, Reference
 from tokroof.report.document import Block, Document, Grid, Text, footnotes
 from tokroof.units import plural, show_bytes, show_ms, show_number, show_usd
+from tokroof.working import StepWorking, Working
 
 _RECORD = (
     "model", "gpu", "gpu_count", "engine", "weights", "input_tokens", "output_tokens", "users",

@@ -3,9 +3,9 @@
 from collections import Counter
 
 from tokroof.errors import UnsupportedError
-from tokroof.fits import SYSTEM_BYTES, Fit, Fits
-from tokroof.plan.launch import launch
+from tokroof.planning.launch import launch
 from tokroof.report.document import Block, Document, Grid, Text, footnotes
+from tokroof.shortlist import SYSTEM_BYTES, Fit, Fits
 from tokroof.units import plural, show_bytes, show_ms, show_number
 
 SHOWN = 10

@@ -3,16 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from tokroof.bench.record import BenchResult
-from tokroof.calibrate.calibration import Calibration
-from tokroof.compare import Comparison
+from tokroof.benchmark.record import BenchResult
+from tokroof.calibration.fitting import Calibration
+from tokroof.comparison import Comparison
 from tokroof.describe import ModelInfo, ModelList
-from tokroof.diagnose.diagnosis import Diagnosis
-from tokroof.estimate import Sweep
-from tokroof.fits import Fits
+from tokroof.diagnosis.judge import Diagnosis
+from tokroof.estimates import Sweep
 from tokroof.hardware.detect import Detection
 from tokroof.hardware.listing import GpuList, PriceList
-from tokroof.plan.result import Plan
+from tokroof.planning.result import Plan
 from tokroof.predict import Estimate
 from tokroof.report.bench import bench_document
 from tokroof.report.calibrate import calibrate_document
@@ -26,7 +25,8 @@ from tokroof.report.markup import Html, blocks, tag
 from tokroof.report.models import model_document, models_document
 from tokroof.report.plan import plan_document
 from tokroof.report.simulate import simulation_document
-from tokroof.simulate import Simulation
+from tokroof.shortlist import Fits
+from tokroof.simulation import Simulation
 
 DOCUMENTS: dict[type, Callable[[Any], Document]] = {
     BenchResult: bench_document,

@@ -4,8 +4,8 @@ import dataclasses
 import re
 import shlex
 
-from tokroof.plan.request import Ownership, Target
-from tokroof.plan.result import Alternative, BreakEven, Option, Plan
+from tokroof.planning.request import Ownership, Target
+from tokroof.planning.result import Alternative, BreakEven, Option, Plan
 from tokroof.ranges import BASES
 from tokroof.report.document import Block, Document, Grid, Text, footnotes
 from tokroof.report.estimate import software, span

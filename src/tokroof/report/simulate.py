@@ -3,10 +3,17 @@
 from tokroof.metrics import Stats
 from tokroof.ranges import BASES
 from tokroof.report.document import Block, Document, Grid, Text, footnotes
-from tokroof.report.estimate import limits_note, fix_blocks, hardware, price_source, shortfall, software
+from tokroof.report.estimate import (
+    fix_blocks,
+    hardware,
+    limits_note,
+    price_source,
+    shortfall,
+    software,
+)
 from tokroof.report.export import to_data
-from tokroof.simulate import Simulation
-from tokroof.units import plural, show_ms, show_number, show_usd
+from tokroof.simulation import Simulation
+from tokroof.units import show_ms, show_number, show_usd
 
 _PERIODS = 6
 

@@ -22,7 +22,7 @@ from tokroof.workload import Load
 
 QUEUE_RUN_S = 600  # a growing queue has no mean, so that of an endless run is taken over this
 _QUEUE_RUN = 10_000  # and the most that chance builds, over this many requests
-_BISECTIONS, _SECANTS = 3, 3
+_BISECTIONS, _SECANTS = 3, 1
 
 
 def serve(m: Machine, load: Load) -> Served:
@@ -48,7 +48,8 @@ class _Pace(NamedTuple):
 def _pace(m: Machine, x: Lengths, decoding: float) -> _Pace:
     ops, mixes, steps = m.ops, m.policy.mixes, decode_steps(m, x)
     decode_s = step(m, decoding, x.context).total_s
-    if ops.any(decoding < 2):  # kernels change between one token and two; a mean lies between
+    # Kernels change between one token and two, and a mean batch lies between them.
+    if ops.any((decoding > 1) * (decoding < 2)):
         one_s, two_s = step(m, 1, x.context).total_s, step(m, 2, x.context).total_s
         decode_s = ops.where(decoding < 2, one_s + (decoding - 1) * (two_s - one_s), decode_s)
     chunk = chunk_tokens(m, x, decoding, x.prompt * ops.max(decoding / (steps + 1), 1))
@@ -79,13 +80,14 @@ def _batch_size(
     low, high = 1 + 0 * most, most
     at_low, at_high = excess(low), excess(high)
     overfull = at_high >= 0
-    for turn in range(_BISECTIONS + _SECANTS):
+    for turn in range(_BISECTIONS + _SECANTS + 1):
         along = ops.min(at_low / ops.max(at_low - at_high, TINY), 1)
         secant = 1 / (1 / low + along * (1 / high - 1 / low))  # exact for a step that is linear
         batch = (low * high) ** 0.5 if turn < _BISECTIONS else secant
-        at = excess(batch)
-        low, at_low = ops.where(at > 0, batch, low), ops.where(at > 0, at, at_low)
-        high, at_high = ops.where(at > 0, high, batch), ops.where(at > 0, at_high, at)
+        if turn < _BISECTIONS + _SECANTS:
+            at = excess(batch)
+            low, at_low = ops.where(at > 0, batch, low), ops.where(at > 0, at, at_low)
+            high, at_high = ops.where(at > 0, high, batch), ops.where(at > 0, at_high, at)
     return ops.where(overfull, most, batch)
 
 

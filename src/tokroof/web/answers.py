@@ -5,22 +5,22 @@ import dataclasses
 import shlex
 from collections.abc import Callable, Iterator, Mapping
 
-from tokroof.bench.measurements import Measurements
-from tokroof.bench.results import parse_results
-from tokroof.compare import DEFAULT_USERS, compare
+from tokroof.benchmark.measurements import Measurements
+from tokroof.benchmark.results import parse_results
+from tokroof.comparison import DEFAULT_USERS, compare
 from tokroof.deployment.args import parse_load, parse_setup, parse_setups
-from tokroof.diagnose.diagnosis import diagnose
+from tokroof.diagnosis.judge import diagnose
 from tokroof.engines.rules import engine_names, find_engine
 from tokroof.errors import InputError
-from tokroof.estimate import sweep
+from tokroof.estimates import sweep
 from tokroof.formats import CACHE_FORMATS, WEIGHT_FORMATS, cache_format, weight_format
 from tokroof.hardware.catalog import all_devices, find_device
 from tokroof.hardware.device import Device
 from tokroof.models.load import builtin_models, find_builtin, model_from_config
 from tokroof.models.shape import Model
-from tokroof.observed import LENGTHS, override
-from tokroof.plan.request import GPU_CLASSES, Ownership, PlanOptions, Target
-from tokroof.plan.search import plan
+from tokroof.observed import with_typed_lengths
+from tokroof.planning.request import GPU_CLASSES, Ownership, PlanOptions, Target
+from tokroof.planning.search import plan
 from tokroof.report.charts.plan import CLASSES
 from tokroof.report.compare import compare_document
 from tokroof.report.diagnose import diagnose_document
@@ -30,7 +30,6 @@ from tokroof.report.html import result_markup
 from tokroof.report.plan import plan_document
 from tokroof.units import flag, parse_counts, parse_number, parse_seconds, show_number
 from tokroof.web.forms import FORMS
-from tokroof.workload import Load
 
 MAX_FIELD_LETTERS = 500
 MAX_SIDES = 6  # the charts have a colour for each
@@ -122,14 +121,10 @@ def _plan(texts: Texts) -> Answer:
     return result, plan_document(result, show_all=True), _arguments("plan", texts)
 
 
-def _results(texts: Texts, load: Load) -> Measurements:
+def _results(texts: Texts) -> Measurements:
     with _blaming("results"):
         results = parse_results(texts["results"], "The text")
-    points = list(results.points)
-    for name in LENGTHS:  # a typed length overrides the file's, even where it is the default
-        if name.removesuffix("_tokens") in texts:
-            points = override(points, name, getattr(load, name))
-    return dataclasses.replace(results, points=tuple(points))
+    return with_typed_lengths(results, texts)
 
 
 def _check(texts: Texts) -> Answer:
@@ -144,7 +139,7 @@ def _check(texts: Texts) -> Answer:
         load,
         parse_setup(texts),
         tok_s=parse_number(texts["tok_s"], "tok_s") if "tok_s" in texts else None,
-        results=_results(texts, load) if "results" in texts else None,
+        results=_results(texts) if "results" in texts else None,
     )
     return result, diagnose_document(result), _arguments("diagnose", texts)
 

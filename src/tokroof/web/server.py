@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator
+import threading
+import webbrowser
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from aiohttp.typedefs import Handler
 from tokroof.errors import InputError, TokroofError
 from tokroof.files import MAX_TEXT_BYTES, decode, parse_json
 from tokroof.report.html import STATIC, plotly_script
-from tokroof.units import show_bytes
+from tokroof.units import check_count, show_bytes
 from tokroof.web.answers import answer, catalog
 from tokroof.web.forms import FORMS, index
 
@@ -115,3 +117,18 @@ async def serving(port: int) -> AsyncIterator[str]:
         yield f"http://{HOST}:{runner.addresses[0][1]}/"
     finally:
         await runner.cleanup()
+
+
+def ui(port: int = 0, *, open_browser: bool = True, ready: Callable[[str], None] = print) -> None:
+    """Serve the page until Ctrl-C. `ready` gets its address. Port 0 takes a free one."""
+    check_count("port", port, 0, 65535)
+
+    async def serve() -> None:
+        async with serving(port) as address:
+            ready(address)
+            if open_browser:  # opening a browser can block until it is closed
+                threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
+            await asyncio.Event().wait()
+
+    with contextlib.suppress(KeyboardInterrupt):
+        asyncio.run(serve())

@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from tokroof.diagnose.verdict import CheckedPoint
+from tokroof.diagnosis.verdict import CheckedPoint
 from tokroof.predict import Estimate, predict
 from tokroof.report.charts import base
 from tokroof.report.charts.base import GREY, SERIES, Chart, Json, Key, log_axis, plain, scatter

@@ -3,9 +3,8 @@
 import shlex
 from collections.abc import Mapping, Sequence
 
-from tokroof.compare import Comparison, Gap
-from tokroof.estimate import Sweep, sweep
-from tokroof.explain import StepWorking, explain
+from tokroof.comparison import Comparison, Gap
+from tokroof.estimates import Sweep, sweep
 from tokroof.predict import Estimate
 from tokroof.ranges import BASES
 from tokroof.report.charts import compare as charts
@@ -23,6 +22,7 @@ from tokroof.report.estimate import (
 from tokroof.report.markup import Child, Html, explained, tag
 from tokroof.report.views.parts import View, chart_panel, panel, plot, stat
 from tokroof.units import plural, show_bytes, show_number, show_usd
+from tokroof.working import StepWorking, explain
 
 Sides = Mapping[str, Sequence[Estimate]]  # by label, from the fewest users to the most
 
