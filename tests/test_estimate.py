@@ -56,12 +56,14 @@ class TestUserReports:
         result = estimate("llama-3.1-8b", "h100")
         assert result.memory.request_bytes == 131_072 * 768
 
-    @pytest.mark.parametrize("version", [None, "0.7.2"])
-    def test_14b_on_two_4090s_cannot_hold_its_full_context(self, version):
-        setup = Setup(tp=2, memory_fraction=0.98, max_context=131_072, engine_version=version)
-        result = estimate("deepseek-ai/DeepSeek-R1-Distill-Qwen-14B", "4090", setup=setup)
-        assert not result.fits
-        assert result.kv_capacity_tokens == pytest.approx(81_536, rel=0.05 if version else 0.1)
+    def test_14b_on_two_4090s_cannot_hold_its_full_context(self):
+        def on(date):
+            setup = Setup(tp=2, memory_fraction=0.98, max_context=131_072, engine_date=date)
+            return estimate("deepseek-ai/DeepSeek-R1-Distill-Qwen-14B", "4090", setup=setup)
+
+        assert on("2025-02").kv_capacity_tokens == pytest.approx(81_536, rel=0.05)  # as logged then
+        assert not on("2025-02").fits
+        assert not on(None).fits
 
     def test_72b_on_two_h100s_fits_with_little_cache(self):
         setup = Setup(tp=2, memory_fraction=0.95, max_context=8192, engine_version="0.19.0")

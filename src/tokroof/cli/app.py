@@ -6,13 +6,13 @@ import os
 import sys
 from collections.abc import Sequence
 
-import typer
+import click
 
-from tokroof.cli.groups import expand_groups
+from tokroof.cli.flags import to_command
 from tokroof.errors import TokroofError, did_you_mean
 from tokroof.report.terminal import printable
 
-# Each has a module of its name with a function `command`, or a typer `app` of subcommands.
+# Each has a module of its name, whose `command` is a function or a group of subcommands.
 COMMANDS = (
     "estimate", "compare", "sweep", "plan", "simulate", "fits", "bench", "diagnose", "calibrate",
     "model", "models", "gpus", "prices", "detect", "ui", "score", "refit",
@@ -20,41 +20,24 @@ COMMANDS = (
 BAD_INPUT = 2
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
 
-        print(f"tokroof {version('tokroof')}")
-        raise typer.Exit
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        if cmd_name not in COMMANDS:
+            raise click.UsageError(f"No command {cmd_name!r}.{did_you_mean(cmd_name, COMMANDS)}")
+        command = importlib.import_module(f"tokroof.cli.{cmd_name}").command
+        return command if isinstance(command, click.Command) else to_command(cmd_name, command)
 
 
-def _root(
-    version: bool = typer.Option(
-        False, "--version", callback=_show_version, is_eager=True, help="Show the version."
-    ),
-) -> None:
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="tokroof", message="tokroof %(version)s")
+def app() -> None:
     """Will this LLM fit, how fast is it, why, and what does it cost?
 
     Start with: tokroof compare llama-2-7b t4 h100
     """
-
-
-def build(names: Sequence[str] = COMMANDS) -> typer.Typer:
-    """The application with these commands."""
-    app = typer.Typer(
-        add_completion=False,
-        rich_markup_mode=None,
-        pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"]},
-    )
-    app.callback()(_root)
-    for name in names:
-        module = importlib.import_module(f"tokroof.cli.{name}")
-        if hasattr(module, "app"):
-            app.add_typer(module.app, name=name)
-        else:
-            app.command(name)(expand_groups(module.command))
-    return app
 
 
 def _refuse(message: str) -> int:
@@ -65,17 +48,14 @@ def _refuse(message: str) -> int:
 def run(arguments: Sequence[str]) -> int:
     """Run one command line and return its exit status."""
     first = arguments[0] if arguments else "--help"
-    if not first.startswith("-") and first not in COMMANDS:
-        return _refuse(f"No command {first!r}.{did_you_mean(first, COMMANDS)} See tokroof --help.")
-    app = build([first] if first in COMMANDS else [] if first == "--version" else COMMANDS)
     try:
         status = app(list(arguments) or [first], prog_name="tokroof", standalone_mode=False)
     except TokroofError as error:
         return _refuse(str(error))
-    except typer.TyperException as error:
+    except click.ClickException as error:
         where = f"tokroof {first}" if first in COMMANDS else "tokroof"
         return _refuse(f"{error.format_message()} See {where} --help.")
-    except typer.Abort:
+    except click.Abort:
         return 130
     return status if isinstance(status, int) else 0
 

@@ -4,10 +4,10 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-import typer
+import click
 
 from tokroof.benchmark.options import BenchOptions
-from tokroof.cli.groups import Group
+from tokroof.cli.flags import Argument, Group, Option
 from tokroof.cli.output import ReportOutput
 from tokroof.files import check_writable
 from tokroof.report.bench import bench_document, save_bench
@@ -18,30 +18,30 @@ INTERRUPTED = 130
 
 def _flags(
     model: Annotated[
-        str | None, typer.Option(metavar="NAME", help="By default, the one that the server lists.")
+        str | None, Option(metavar="NAME", help="By default, the one that the server lists.")
     ] = None,
     users: Annotated[
-        str | None, typer.Option(metavar="N,N", help="Requests kept in flight, a level each.")
+        str | None, Option(metavar="N,N", help="Requests kept in flight, a level each.")
     ] = None,
     rate: Annotated[
-        str | None, typer.Option(metavar="R,R", help="Poisson arrivals a second, a level each.")
+        str | None, Option(metavar="R,R", help="Poisson arrivals a second, a level each.")
     ] = None,
     requests: Annotated[
         str | None,
-        typer.Option(metavar="N", help="Requests a level. By default 4 a user, or 30 s of a rate."),
+        Option(metavar="N", help="Requests a level. By default 4 a user, or 30 s of a rate."),
     ] = None,
-    input: Annotated[str, typer.Option(metavar="TOKENS", help="Prompt length.")] = "512",
-    output: Annotated[str, typer.Option(metavar="TOKENS", help="Reply length.")] = "256",
+    input: Annotated[str, Option(metavar="TOKENS", help="Prompt length.")] = "512",
+    output: Annotated[str, Option(metavar="TOKENS", help="Reply length.")] = "256",
     endpoint: Annotated[
-        str | None, typer.Option(metavar="NAME", help="chat (the default) or completions.")
+        str | None, Option(metavar="NAME", help="chat (the default) or completions.")
     ] = None,
-    warmup: Annotated[str, typer.Option(metavar="N", help="Unmeasured requests first.")] = "1",
+    warmup: Annotated[str, Option(metavar="N", help="Unmeasured requests first.")] = "1",
     time_limit: Annotated[
-        str, typer.Option(metavar="TIME", help="A level sends nothing new after this.")
+        str, Option(metavar="TIME", help="A level sends nothing new after this.")
     ] = "5m",
-    timeout: Annotated[str, typer.Option(metavar="TIME", help="For a whole request.")] = "5m",
-    ttft: Annotated[str | None, typer.Option(metavar="TIME", help="Limit for goodput.")] = None,
-    tpot: Annotated[str | None, typer.Option(metavar="TIME", help="Limit for goodput.")] = None,
+    timeout: Annotated[str, Option(metavar="TIME", help="For a whole request.")] = "5m",
+    ttft: Annotated[str | None, Option(metavar="TIME", help="Limit for goodput.")] = None,
+    tpot: Annotated[str | None, Option(metavar="TIME", help="Limit for goodput.")] = None,
 ) -> BenchOptions:
     rates = [] if rate is None else rate.strip(", ").split(",")
     return BenchOptions(
@@ -65,11 +65,11 @@ def _show_progress(status: str) -> None:
 
 
 def command(
-    url: Annotated[str, typer.Argument(metavar="URL", help="Such as http://localhost:8000.")],
+    url: Annotated[str, Argument(metavar="URL", help="Such as http://localhost:8000.")],
     options: Annotated[BenchOptions, Group(_flags)],
     shown: ReportOutput,
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Save JSON with every request's timings.")
+        Path | None, Option(metavar="FILE", help="Save JSON with every request's timings.")
     ] = None,
 ) -> None:
     """Measure a live OpenAI-compatible server.
@@ -95,4 +95,4 @@ def command(
     finally:  # a full disk shouldn't lose the measurement too
         shown.show(result, bench_document(result))
     if result.interrupted or not measured:
-        raise typer.Exit(INTERRUPTED if result.interrupted else 1)
+        raise click.exceptions.Exit(INTERRUPTED if result.interrupted else 1)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from tokroof.cli.groups import Group
+from tokroof.cli.flags import Group
 from tokroof.cli.options import GpuOption, ModelArgument, Text, option, setup_flags
 from tokroof.cli.output import TableOutput
 from tokroof.cli.results import TypedLoad, read_flag

@@ -2,9 +2,7 @@
 
 from typing import Annotated
 
-import typer
-
-from tokroof.cli.groups import Group
+from tokroof.cli.flags import Argument, Group
 from tokroof.cli.options import LengthFlags, ModelArgument, Text, option, setup_flags
 from tokroof.cli.output import ReportOutput
 from tokroof.comparison import DEFAULT_USERS, REAL_TIME_TOK_S, compare
@@ -15,7 +13,7 @@ from tokroof.units import parse_counts, parse_number
 
 def command(
     model: ModelArgument,
-    gpus: Annotated[list[str], typer.Argument(metavar="GPU...", help="Names or TOML files.")],
+    gpus: Annotated[list[str], Argument(metavar="GPU...", help="Names or TOML files.")],
     load: LengthFlags,
     texts: Annotated[dict[str, object], Group(setup_flags, raw=True)],
     out: ReportOutput,

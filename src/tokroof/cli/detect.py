@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
+from tokroof.cli.flags import Option
 from tokroof.cli.output import JsonOutput
 from tokroof.hardware.detect import detect
 from tokroof.report.hardware import detection_document
@@ -13,10 +12,10 @@ from tokroof.report.hardware import detection_document
 def command(
     output: JsonOutput,
     measure: Annotated[
-        bool, typer.Option("--measure", help="Time bandwidth and matmul, for --gpu auto to use.")
+        bool, Option("--measure", help="Time bandwidth and matmul, for --gpu auto to use.")
     ] = False,
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the device's TOML file.")
+        Path | None, Option(metavar="FILE", help="Write the device's TOML file.")
     ] = None,
 ) -> None:
     """Recognise this machine's GPU or CPU."""

@@ -2,8 +2,7 @@
 
 from typing import Annotated
 
-import typer
-
+from tokroof.cli.flags import Option
 from tokroof.cli.options import GpuOption, ModelArgument, SetupFlags, Text, option
 from tokroof.cli.output import ReportOutput
 from tokroof.cli.results import TypedLoad, read_flag
@@ -22,7 +21,7 @@ def command(
     ] = None,
     results: Annotated[Text, option("FILE", "A benchmark's output; - to paste or pipe it.")] = None,
     fail_if_slow: Annotated[
-        bool, typer.Option("--fail-if-slow", help="Exit with status 1 if it is slow.")
+        bool, Option("--fail-if-slow", help="Exit with status 1 if it is slow.")
     ] = False,
     load: TypedLoad,
     setup: SetupFlags,

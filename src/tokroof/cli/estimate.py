@@ -2,8 +2,7 @@
 
 from typing import Annotated
 
-import typer
-
+from tokroof.cli.flags import Option
 from tokroof.cli.options import GpuOption, LoadFlags, ModelArgument, SetupFlags
 from tokroof.cli.output import TableOutput
 from tokroof.estimates import estimate
@@ -18,7 +17,7 @@ def command(
     load: LoadFlags,
     setup: SetupFlags,
     out: TableOutput,
-    working: Annotated[bool, typer.Option("--explain", help="Show the working.")] = False,
+    working: Annotated[bool, Option("--explain", help="Show the working.")] = False,
 ) -> None:
     """Whether a model fits, how fast it runs, why, and what it costs."""
     result = estimate(model, gpu, load, setup)

@@ -2,9 +2,7 @@
 
 from typing import Annotated
 
-import typer
-
-from tokroof.cli.groups import Group
+from tokroof.cli.flags import Group, Option
 from tokroof.cli.options import GpuOption, Text, option, setup_flags
 from tokroof.cli.output import TableOutput
 from tokroof.deployment.setup import Setup
@@ -24,7 +22,7 @@ def command(
     context: Annotated[Text, option("TOKENS", "The context to hold, as 32k. Default: 8k.")] = None,
     speed: Annotated[Text, option("TOK_S", "The least usable speed. Default: 10.")] = None,
     show_all: Annotated[
-        bool, typer.Option("--all", help="List every model that fits, the slow ones too.")
+        bool, Option("--all", help="List every model that fits, the slow ones too.")
     ] = False,
     setup: Annotated[Setup, Group(setup_flags, without=_FOR_ONE_MODEL)],
     out: TableOutput,

@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
+from tokroof.cli.flags import Argument, Option
 from tokroof.cli.output import TableOutput
 from tokroof.hardware.listing import list_gpus
 from tokroof.report.hardware import gpus_document
@@ -15,14 +14,12 @@ def command(
     output: TableOutput,
     words: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[FILTER]", help="A name, vendor, kind, architecture or TOML file."),
+        Argument(metavar="[FILTER]", help="A name, vendor, kind, architecture or TOML file."),
     ] = None,
     memory: Annotated[
-        str | None, typer.Option(metavar="GB", help="Show one device with this much memory.")
+        str | None, Option(metavar="GB", help="Show one device with this much memory.")
     ] = None,
-    prices: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Your own prices, as CSV.")
-    ] = None,
+    prices: Annotated[Path | None, Option(metavar="FILE", help="Your own prices, as CSV.")] = None,
 ) -> None:
     """List the GPUs, Macs and CPUs in the catalog, or show one."""
     memory_gb = None if memory is None else parse_gigabytes(memory, "memory")

@@ -2,8 +2,7 @@
 
 from typing import Annotated
 
-import typer
-
+from tokroof.cli.flags import Argument, Option
 from tokroof.cli.output import TableOutput
 from tokroof.describe import DEFAULT_CONTEXT_TOKENS, describe_model
 from tokroof.report.models import model_document
@@ -13,11 +12,11 @@ from tokroof.units import parse_tokens
 def command(
     model: Annotated[
         str,
-        typer.Argument(metavar="MODEL", help="A built-in name, hub id, config.json or GGUF file."),
+        Argument(metavar="MODEL", help="A built-in name, hub id, config.json or GGUF file."),
     ],
     output: TableOutput,
     context: Annotated[
-        str, typer.Option(metavar="TOKENS", help="The length for which to size the cache.")
+        str, Option(metavar="TOKENS", help="The length for which to size the cache.")
     ] = str(DEFAULT_CONTEXT_TOKENS),
 ) -> None:
     """What a model is: its parameters, weights, cache and layers."""

@@ -2,8 +2,7 @@
 
 from typing import Annotated
 
-import typer
-
+from tokroof.cli.flags import Argument
 from tokroof.cli.output import TableOutput
 from tokroof.describe import list_models
 from tokroof.report.models import models_document
@@ -12,7 +11,7 @@ from tokroof.report.models import models_document
 def command(
     output: TableOutput,
     containing: Annotated[
-        str, typer.Argument(metavar="[FILTER]", help="Only names that contain this.")
+        str, Argument(metavar="[FILTER]", help="Only names that contain this.")
     ] = "",
 ) -> None:
     """List the built-in models, which work offline."""

@@ -1,10 +1,8 @@
 """The deployment and load flags that commands share."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
-import typer
-
-from tokroof.cli.groups import Group
+from tokroof.cli.flags import Argument, Group, Option
 from tokroof.deployment.args import parse_load, parse_setup
 from tokroof.deployment.setup import Setup
 from tokroof.workload import Load
@@ -12,19 +10,19 @@ from tokroof.workload import Load
 Text = str | None
 
 
-def option(metavar: str, help_text: str) -> Any:
+def option(metavar: str, help_text: str) -> Option:
     """A flag that takes a value. Values arrive as text, so that `32k` and `500ms` can be read."""
-    return typer.Option(metavar=metavar, help=help_text, show_default=False)
+    return Option(metavar=metavar, help=help_text)
 
 
 ModelArgument = Annotated[
     str,
-    typer.Argument(
+    Argument(
         metavar="MODEL", help="A built-in name, a hub id, a config.json or its folder, or a GGUF."
     ),
 ]
 GpuOption = Annotated[
-    str, typer.Option("--gpu", metavar="GPU", help="A catalog name, auto, or a TOML file.")
+    str, Option("--gpu", metavar="GPU", help="A catalog name, auto, or a TOML file.")
 ]
 
 
@@ -59,9 +57,9 @@ def setup_flags(
     backend: Annotated[Text, option("NAME", "For llama.cpp: cuda, rocm, vulkan or metal.")] = None,
     flash_attention: Annotated[
         bool | None,
-        typer.Option(help="Default: as the engine's version has it.", show_default=False),
+        Option(help="Default: as the engine's version has it."),
     ] = None,
-    eager: Annotated[bool, typer.Option("--eager", help="No CUDA graphs.")] = False,
+    eager: Annotated[bool, Option("--eager", help="No CUDA graphs.")] = False,
     price: Annotated[Text, option("USD", "Dollars an hour for all the replica's GPUs.")] = None,
     prices: Annotated[Text, option("FILE", "Your own price table.")] = None,
     profile: Annotated[Text, option("FILE", "A profile from tokroof calibrate.")] = None,

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-import typer
+import click
 
-from tokroof.cli.groups import Group
+from tokroof.cli.flags import Group, Option
 from tokroof.errors import InputError
 from tokroof.files import check_writable, write_text
 from tokroof.report.document import Document
@@ -19,10 +19,10 @@ from tokroof.report.terminal import render
 class Output:
     """The output flags. A command hands its result and its document to `show`."""
 
-    json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
-    csv: Annotated[bool, typer.Option("--csv", help="Print the table as CSV.")] = False
+    json: Annotated[bool, Option("--json", help="Print JSON.")] = False
+    csv: Annotated[bool, Option("--csv", help="Print the table as CSV.")] = False
     html: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write a self-contained report.")
+        Path | None, Option(metavar="FILE", help="Also write a self-contained report.")
     ] = None
 
     def __post_init__(self) -> None:
@@ -44,7 +44,7 @@ class Output:
         else:
             render(document)
         if not answer:
-            raise typer.Exit(1)
+            raise click.exceptions.Exit(1)
 
 
 JsonOutput = Annotated[Output, Group(Output, without=("csv", "html"))]

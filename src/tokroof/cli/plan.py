@@ -3,9 +3,7 @@
 import re
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
-from tokroof.cli.groups import Group
+from tokroof.cli.flags import Group, Option
 from tokroof.cli.options import ModelArgument, SetupFlags, Text, load_flags, option
 from tokroof.cli.output import ReportOutput
 from tokroof.deployment.args import parse_load
@@ -24,7 +22,7 @@ _PERIODS = {"": 1, "h": 1, "hr": 1, "hour": 1, "mo": HOURS_PER_MONTH, "month": H
 
 
 def _switch(name: str, help_text: str) -> object:
-    return typer.Option(name, help=help_text)
+    return Option(name, help=help_text)
 
 
 def _listed(text: Text, field: str) -> list[str]:
@@ -134,12 +132,12 @@ def command(
     ] = None,
     gpus: Annotated[
         list[str] | None,
-        typer.Option("--gpus", "--gpu", metavar="GPU,...", help="Only these, as l4,4090,h100."),
+        Option("--gpus", "--gpu", metavar="GPU,...", help="Only these, as l4,4090,h100."),
     ] = None,
     provider: Annotated[Text, option("NAME,...", "Only these providers.")] = None,
     classes: Annotated[
         Text,
-        typer.Option("--class", metavar="KIND,...", help="consumer, workstation, datacenter, mac."),
+        Option("--class", metavar="KIND,...", help="consumer, workstation, datacenter, mac."),
     ] = None,
     formats: Annotated[Text, option("FORMAT,...", "Only these weights, as bf16,fp8.")] = None,
     allow_4bit: Annotated[bool, _switch("--allow-4bit", "Allow 4-bit weights.")] = False,

@@ -4,8 +4,7 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
+from tokroof.cli.flags import Argument
 from tokroof.cli.options import option
 from tokroof.cli.output import JsonOutput
 from tokroof.cli.score import ConfigsOption
@@ -19,7 +18,7 @@ def _progress(done: int, total: int) -> None:
 
 
 def command(
-    tables: Annotated[Path, typer.Argument(metavar="FOLDER", help="Measurement tables.")],
+    tables: Annotated[Path, Argument(metavar="FOLDER", help="Measurement tables.")],
     capacities: Annotated[Path, option("FILE", "The table of logged KV capacities.")],
     output: JsonOutput,
     configs: ConfigsOption = None,

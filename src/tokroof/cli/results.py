@@ -6,7 +6,7 @@ from typing import Annotated
 
 from tokroof.benchmark.measurements import Measurements
 from tokroof.benchmark.results import MAX_FILE_BYTES, parse_results, read_results
-from tokroof.cli.groups import Group
+from tokroof.cli.flags import Group
 from tokroof.cli.options import load_flags
 from tokroof.files import decode
 from tokroof.observed import with_typed_lengths

@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
+from tokroof.cli.flags import Argument
 from tokroof.cli.options import option
 from tokroof.cli.output import TableOutput
 from tokroof.files import check_writable, write_text
@@ -16,9 +15,7 @@ ConfigsOption = Annotated[Path | None, option("DIR", "The folder of the configs 
 
 
 def command(
-    files: Annotated[
-        list[Path], typer.Argument(metavar="FILE...", help="Tables, or their folder.")
-    ],
+    files: Annotated[list[Path], Argument(metavar="FILE...", help="Tables, or their folder.")],
     output: TableOutput,
     configs: ConfigsOption = None,
     out: Annotated[Path | None, option("FILE", "Write every row with its predictions.")] = None,

@@ -3,7 +3,7 @@
 import sys
 from typing import Annotated
 
-from tokroof.cli.groups import Group
+from tokroof.cli.flags import Group
 from tokroof.cli.options import GpuOption, ModelArgument, SetupFlags, Text, load_flags, option
 from tokroof.cli.output import ReportOutput
 from tokroof.deployment.args import parse_load
