@@ -1,6 +1,8 @@
 """Documents on a terminal."""
 
+import os
 import re
+from typing import Literal
 
 from tokroof.report.document import Document, Grid
 
@@ -19,7 +21,9 @@ def render(document: Document) -> None:
     from rich.table import Table
     from rich.text import Text
 
-    console = Console(markup=False, highlight=False, emoji=False)
+    # Under NO_COLOR rich would still print bold and dim.
+    colours: Literal["auto"] | None = None if os.environ.get("NO_COLOR") else "auto"
+    console = Console(markup=False, highlight=False, emoji=False, color_system=colours)
     with console.capture() as captured:
         console.print(Text(printable(document.title), "bold"))
         previous = "title"
