@@ -58,7 +58,9 @@ def reference():
     commands = {}
     for name in COMMANDS:
         commands[name] = command = app.get_command(click.Context(app), name)
-        commands |= {f"{name} {sub}": each for sub, each in getattr(command, "commands", {}).items()}
+        commands |= {
+            f"{name} {sub}": each for sub, each in getattr(command, "commands", {}).items()
+        }
     uses = Counter(row for command in commands.values() for row in rows(command))
     shared = [row for row, count in uses.items() if count >= SHARED_BY]
     header = ["| Argument or flag | Meaning |", "|---|---|"]
@@ -90,7 +92,9 @@ def main():
             new = reference() if path == commands else with_outputs(old, folder)
             if new != old and checking:
                 stale = True
-                print(*difflib.unified_diff(old.splitlines(), new.splitlines(), path.name), sep="\n")
+                print(
+                    *difflib.unified_diff(old.splitlines(), new.splitlines(), path.name), sep="\n"
+                )
             elif new != old:
                 path.write_text(new, encoding="utf-8")
     if stale:

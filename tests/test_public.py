@@ -59,7 +59,9 @@ def test_the_public_interface_is_the_recorded_one():
 
 
 def test_no_submodule_hides_an_exported_name():
-    assert {module.name for module in pkgutil.iter_modules(tokroof.__path__)}.isdisjoint(tokroof.__all__)
+    assert {module.name for module in pkgutil.iter_modules(tokroof.__path__)}.isdisjoint(
+        tokroof.__all__
+    )
 
 
 def test_an_estimate_imports_no_heavy_library():
@@ -67,7 +69,10 @@ def test_an_estimate_imports_no_heavy_library():
         "import sys; from tokroof.cli.app import run; run('estimate qwen3-8b --gpu l4'.split());"
         "sys.exit(str({'numpy', 'scipy', 'aiohttp', 'plotly', 'huggingface_hub'} & set(sys.modules)))"
     )
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr.strip() == "set()"
+    assert (
+        subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr.strip()
+        == "set()"
+    )
 
 
 def test_a_version_1_profile_opens_whole():
@@ -79,7 +84,7 @@ def test_a_version_1_profile_opens_whole():
 
 def test_a_version_1_device_opens_whole():
     device = tokroof.load_device(STORED / "device-1.toml")
-    assert (device.kind, device.memory_gb) == ("cpu", pytest.approx(MEMORY_GB))
+    assert (device.kind, device.memory_gb) == ("cpu", 23.5)
     assert tokroof.estimate("llama-3.2-1b", device).fits
 
 
@@ -89,7 +94,7 @@ def test_a_version_1_benchmark_result_opens_whole():
 
 
 def test_a_version_1_price_cache_opens_whole(tmp_path, monkeypatch):
-    shutil.copy(STORED / "prices-1.json", tmp_path / CACHE_NAME)
+    shutil.copy(STORED / "prices-1.json", tmp_path / "prices.json")
     monkeypatch.setenv("TOKROOF_HOME", str(tmp_path))
     assert tokroof.estimate("llama-3.1-8b", "h100").price.usd_per_hour == 1.25
 
