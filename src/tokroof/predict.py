@@ -201,9 +201,11 @@ def _remark_on_setup(
     d: Deployment, load: Load, server: Server, notes: list[str], warnings: list[str]
 ) -> None:
     if server.raised_from is not None:
+        guarded = d.engine.name == "vllm" and d.engine.margin_mib
+        also = " (vLLM also needs --no-enable-extensible-kv-cache)" if guarded else ""
         warnings.append(
             f"{d.engine.title}'s default memory share ({server.raised_from:.2f}) is too small on "
-            f"the {d.device.name}; used --memory-fraction {server.memory_fraction}."
+            f"the {d.device.name}; used --memory-fraction {server.memory_fraction}{also}."
         )
     if d.model.max_context and server.max_context > d.model.max_context:
         warnings.append(

@@ -49,15 +49,17 @@ def run(arguments: Sequence[str]) -> int:
     """Run one command line and return its exit status."""
     first = arguments[0] if arguments else "--help"
     try:
-        status = app(list(arguments) or [first], prog_name="tokroof", standalone_mode=False)
+        # Not `app.main`, which gives a closed pipe the status that means "no" here.
+        with app.make_context("tokroof", list(arguments) or [first]) as context:
+            app.invoke(context)
+    except click.exceptions.Exit as stop:
+        return stop.exit_code
     except TokroofError as error:
         return _refuse(str(error))
     except click.ClickException as error:
         where = f"tokroof {first}" if first in COMMANDS else "tokroof"
         return _refuse(f"{error.format_message()} See {where} --help.")
-    except click.Abort:
-        return 130
-    return status if isinstance(status, int) else 0
+    return 0
 
 
 def main() -> None:

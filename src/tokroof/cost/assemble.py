@@ -95,7 +95,7 @@ def _assemble(d: Deployment, max_context: int, unsplit_tokens: int, slots: int |
         mixes=engine.mixes or chunks > engine.chunks,
         chunks=chunks,
         whole_batch=engine.whole_batch,
-        graph_sequences=tier.graph_sequences * graphs,
+        graph_sequences=tier.largest_graph(d.layout.tp) * graphs,
         graph_tokens=engine.prefill_graph_tokens * graphs,
         vector_tokens=engine.vector_tokens,
         block_tokens=engine.block_tokens,

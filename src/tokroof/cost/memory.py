@@ -102,8 +102,9 @@ def default_share(deployment: Deployment, token_budget: float, activation_bytes:
     """The engine's memory share when none is given."""
     engine, device = deployment.engine, deployment.device
     total = device.usable_bytes or 1
-    if engine.memory == "static":  # SGLang's reserve, with about 50 prefill graphs
-        graphs = 2 * engine.tier(device).graph_sequences + 400
+    if engine.memory == "static" and engine.memory_fraction == 1:
+        # SGLang's reserve, with about 50 prefill graphs.
+        graphs = 2 * engine.tier(device).largest_graph(deployment.layout.tp) + 400
         reserve_mib = 512 + 1.5 * max(token_budget, 2048) + 128 * deployment.layout.gpus + graphs
         return max(1 - max(reserve_mib, 10240 * (total > 60 * GIB)) * MIB / total, 0)
     margin = engine.margin_mib * MIB

@@ -20,6 +20,11 @@ class Tier(NamedTuple):
     token_budget: int
     max_seqs: int
     graph_sequences: int
+    wide_graph_sequences: int = 0
+
+    def largest_graph(self, tp: int) -> int:
+        """The most sequences in a decode step that has a CUDA graph."""
+        return max(self.graph_sequences, self.wide_graph_sequences * (tp >= 4))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
