@@ -18,6 +18,7 @@ _PERFECT = dataclasses.replace(
     expert_matmul_share=1,
     cache_bandwidth_share=1,
     decode_attention_share=1,
+    padded_group=1,
     prefill_attention_share=1,
     link_share=1,
     pipeline_overlap=1,

@@ -55,6 +55,7 @@ class Work:
     absorbed: float  # how many times more FLOPs a decode pair takes: MLA works in its latent
     prefill_absorbed: float  # the same for a prompt, in kernels that never expand the latent
     kv_heads: float
+    query_group: float  # query heads that share one
     state_bytes: float
     activation_bytes: float  # one pass over a token's activations
     hidden_bytes: float

@@ -116,7 +116,8 @@ def step(
     # The host must launch every kernel of a step that has no CUDA graph.
     piecewise = ops.where(tokens <= policy.graph_tokens, k.piecewise_share, 1)
     launched = ops.where(prompt > 0, piecewise, decodes > policy.graph_sequences)
-    launch_s = (w.blocks / 2 * k.launch_s + w.expert_layers * k.expert_launch_s) / w.pp
+    experts_s = w.expert_layers * (k.expert_launch_s + w.experts * k.expert_loop_s)
+    launch_s = (w.blocks / 2 * k.launch_s + experts_s) / ops.max(w.pp * (k.pipeline_overlap > 0), 1)
     host_s = launched * launch_s + streamed * k.host_sequence_s
     own_s = _overlap(busy_s + kernels_s(m), host_s, _HOST_KNEE) + k.step_s + rows * k.sequence_s
     return Step(
@@ -146,8 +147,8 @@ def _matmuls(
     # At its power limit a card can't read and compute at full rate together.
     knee = 1 + peaks.sustained * (k.knee - 1)
     read_s = w.dense_bytes / bandwidth
-    # Tiles are padded, except that the vendors' libraries give a lone token a kernel of its own.
-    padding = k.ramp_tokens * ops.min(tokens - 1 + m.policy.vector_tokens, 1)
+    # Tiles are padded, though the vendors' libraries mostly give a lone token a kernel of its own.
+    padding = k.ramp_tokens * ops.min(tokens - 1 + m.policy.vector_tokens + k.lone_padding, 1)
     tiled_s = (tokens + padding) * flop_s + unpack_s
     math_s = w.dense_flops * ops.min(tokens * vector_s, tiled_s)
     dense = _overlap(read_s, math_s, knee), read_s, math_s
@@ -178,7 +179,9 @@ def _decode_attention(m: Machine, decodes: float, context: float) -> tuple[Term,
     flops = decodes * (1 + m.draft_tokens) * w.absorbed * pair_flops
     idle = k.cache_streams * peaks.cores / (100 * m.ops.max(decodes, 1) * w.kv_heads)
     read_s = size * (1 + idle) / (peaks.bandwidth * k.cache_bandwidth_share)
-    math_s = flops / (peaks.half_flops * k.decode_attention_share)
+    # The query heads of one KV head are padded to a tile, so a large group wastes less.
+    filled = m.ops.min(m.ops.max(w.query_group / k.padded_group, 1), 8)
+    math_s = flops / (peaks.half_flops * m.ops.min(k.decode_attention_share * filled, 1))
     return (_overlap(read_s, math_s, k.knee), read_s, math_s), size, flops
 
 

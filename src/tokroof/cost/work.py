@@ -84,6 +84,7 @@ def count_work(deployment: Deployment) -> Work:
         absorbed=absorbed / all_pairs if heads else 1,
         prefill_absorbed=absorbed / all_pairs if heads and "own-kernels" in deployment.tags else 1,
         kv_heads=max(kv_heads, 1),
+        query_group=max((a.heads / max(a.kv_heads, tp) for _, a in model.attention), default=1),
         state_bytes=state_bytes(deployment),
         activation_bytes=ACTIVATION_BYTES * (blocks * model.hidden + inner / tp),
         hidden_bytes=ACTIVATION_BYTES * model.hidden,

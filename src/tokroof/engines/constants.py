@@ -25,6 +25,7 @@ class Coefficients:
     power_exponent: float
     shader_work: float
     ramp_tokens: float
+    lone_padding: float
     vector_share: float
     unpack_bytes: float
     knee: float
@@ -37,6 +38,7 @@ class Coefficients:
     cache_bandwidth_share: float
     cache_streams: float
     decode_attention_share: float
+    padded_group: float
     prefill_attention_share: float
     score_bytes: float
     state_passes: float
@@ -53,6 +55,7 @@ class Coefficients:
     sequence_s: float
     launch_s: float
     expert_launch_s: float
+    expert_loop_s: float
     piecewise_share: float
     host_sequence_s: float
     request_s: float
