@@ -80,3 +80,29 @@ def test_a_side_that_does_not_fit_is_shown_with_its_fixes(cli):
 )
 def test_sides_that_do_not_pair_up_are_refused(cli, line):
     cli("compare", "llama-2-7b", *line.split()).refused("give")
+
+
+def test_where_no_side_fits_there_are_no_empty_rows_or_prices(cli):
+    text = cli("compare", "llama-3.1-70b", "t4", "4090").text
+    assert "It would fit with" in text
+    assert not any(words in text for words in ("first token", "price"))
+
+
+def test_gpus_may_be_listed_with_commas(cli):
+    assert cli("compare", "llama-2-7b", "t4,h100") == cli("compare", "llama-2-7b", "t4", "h100")
+
+
+def test_each_format_is_offered_on_the_fewest_gpus_that_hold_it(cli):
+    # 405B weights take 810, 405 and about 215 GB, and an H100 has 80.
+    side = cli("compare", "llama-3.1-405b", "h100", "t4", "--json").json["sides"][0]
+    assert {fix["change"] for fix in side["points"][0]["fixes"]} == {
+        "16 GPUs in 2 machines",
+        "fp8 weights on 8 GPUs",
+        "awq weights on 4 GPUs",
+    }
+
+
+def test_a_smaller_cache_is_offered_where_it_keeps_wider_weights(cli):
+    # 120k tokens of cache are 15 GiB, or 7.5 in FP8; FP8 weights are 8.5 of the card's 24.
+    text = cli("compare", "llama-3.1-8b", "4090", "h100", "--context", "120k").text
+    assert "--weights awq; --weights fp8 --kv-dtype fp8" in text

@@ -146,7 +146,7 @@ def test_one_flag_cannot_stand_for_several_loads():
 
 
 def test_what_the_file_says_is_used_and_stated_and_flags_override_it():
-    said = measurements.Setup(engine="sglang", weights="fp8", kv_dtype="nonsense", gpu="H100 PCIe")
+    said = measurements.Stated(engine="sglang", weights="fp8", kv_dtype="nonsense", gpu="H100 PCIe")
     file = results(dataclasses.replace(point(*SERVER, 1), setup=said))
     result = diagnose(*SERVER, results=file)
     assert "From the results: --engine sglang --weights fp8." in result.notes
@@ -212,3 +212,10 @@ def test_few_published_vllm_runs_are_slow_and_no_published_run_is_impossible(sha
     vllm = checks.verdicts([s for s in samples if s.deployment.engine.name == "vllm"])
     assert vllm["slow"] < 0.15 * vllm.total()
     assert checks.verdicts(samples)["impossible"] == 0
+
+
+def test_what_nobody_said_about_the_server_is_stated_as_assumed(cli):
+    text = cli(*COMMAND, "--tok-s", 100).text
+    assert "bf16 weights (--weights), one GPU (--gpu-count), vLLM (--engine)" in text
+    said = "--weights", "fp8", "--tp", 2, "--engine-version", "0.11"
+    assert "Assumed" not in cli(*COMMAND, "--tok-s", 100, *said).text

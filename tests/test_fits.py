@@ -1,6 +1,7 @@
 import pytest
 
 from tokroof.deployment.setup import Setup
+from tokroof.engines.profile import Profile
 from tokroof.estimates import estimate
 from tokroof.models.catalog import builtin_models
 from tokroof.shortlist import fits
@@ -80,3 +81,14 @@ def test_nothing_fitting_is_a_no_and_bad_input_is_refused(cli):
     cli("fits", "--gpu", "3060", "--context", "lots").refused("--context")
     cli("fits", "--gpu", "3060", "--engine", "mlx").refused("Apple silicon")
     cli("fits", "--gpu", "3060", "--kv-dtype", "fp7").refused("No cache type")
+
+
+def test_a_profile_changes_the_speeds_as_it_does_in_estimate(cli, tmp_path):
+    path = tmp_path / "mine.toml"
+    scales = (("bandwidth_share", 0.8),)
+    Profile(model="qwen3-8b", gpu="l4", engine="vllm", scales=scales).save(path)
+    asked = "fits", "--gpu", "l4", "--max-context", "4k", "--speed", 0, "--json"
+    usual, own = (cli(*asked, *more).json["models"][0] for more in ((), ("--profile", path)))
+    assert own["user_tok_s"] < 0.95 * usual["user_tok_s"]
+    assert cli("estimate", *own["estimate_args"], "--json").json["user_tok_s"] == own["user_tok_s"]
+    assert "isn't applied" in cli("fits", "--gpu", "t4", "--profile", path).text

@@ -100,7 +100,6 @@ def test_what_would_stop_a_server_starting_is_set_right():
     assert (
         flags("llama-2-7b", "h100", max_context=8192)["VLLM_ALLOW_LONG_MAX_MODEL_LEN=1"] == "vllm"
     )
-    assert "--enable_chunked_prefill" in flags(LLAMA, "h100", engine="trtllm", max_context=32768)
     hybrid = estimate("granite-4.0-h-small", "h100")
     states = hybrid.memory.cache_bytes / (2 * hybrid.deployment.model.state_elements)
     assert int(flags("granite-4.0-h-small", "h100")["--max-num-seqs"]) <= states < hybrid.max_seqs
@@ -154,3 +153,17 @@ def test_llama_server_lists_every_flag_that_is_printed(llama_bin):
     setup = {"weights": "Q4_K_M", "gpu_count": 2, "cpu_experts": 4, "token_budget": 4096}
     given = flags("qwen3-30b-a3b", "3090", max_context=40960, max_seqs=64, draft="heads", **setup)
     assert {word for word in given if word.startswith("--")} <= set(listed.split())
+
+
+def test_trtllm_gets_only_confirmed_flags_and_a_note_for_the_rest(shared):
+    facts = (shared / "engines" / "engine-facts.md").read_text(encoding="utf-8")
+    setup = Setup(engine="trtllm", tp=2, pp=2, ep=2, kv_dtype="fp8", max_context=32768)
+    started = launch(estimate("qwen3-30b-a3b", "h100", Load(), setup))
+    names = [word for word in started.command.split() if word.startswith("--")]
+    assert len(names) == 8
+    assert [name for name in names if f"`{name}" not in facts] == []
+    assert "A prompt over 8,192 tokens needs" in started.notes[0]
+
+
+def test_sglang_starts_through_the_module_that_every_version_has():
+    assert flags(LLAMA, "h100", engine="sglang")["-m"] == "sglang.launch_server"

@@ -74,6 +74,29 @@ def test_a_named_gpu_without_an_option_says_why(cli):
     assert "doesn't fit" in cli("plan", "llama-3.1-405b", "--gpus", "t4", "--tp", 1).text
 
 
+def test_a_speed_stands_for_its_time_a_token(cli):
+    ran = cli("plan", MODEL, "--gpus", "h100", "--tpot", "25 tok/s", "--json")
+    assert ran.json["target"]["tpot_s"] == 0.04
+
+
+def test_a_plan_slower_than_reading_says_so_unless_that_was_the_limit(cli):
+    crowd = "plan", MODEL, "--users", 40, "--gpus", "l4", "--formats", "bf16", "--ttft", "1m"
+    assert "gives each user only" in cli(*crowd, "--input", 600).text
+    assert "gives each user only" not in cli(*crowd, "--input", 600, "--tpot", "1s").text
+
+
+def test_default_lengths_and_the_meaning_of_users_are_pointed_out(cli):
+    usual = cli("plan", MODEL, "--gpus", "h100", "--users", 8).text
+    own = cli("plan", MODEL, "--gpus", "h100", "--rate", 1, "--input", "2k").text
+    for words in ("give your own means", "for people who pause"):
+        assert (words in usual, words in own) == (True, False)
+
+
+def test_headroom_of_less_than_one_user_is_not_claimed(cli):
+    assert "25% headroom" not in cli("plan", MODEL, "--gpus", "h100", "--users", 3).text
+    assert "25% headroom" in cli("plan", MODEL, "--gpus", "h100", "--users", 4).text
+
+
 def test_csv_has_a_row_an_option(cli):
     out = cli("plan", MODEL, "--gpus", "l40s,h100", "--api-price", "0.5", "--csv").out
     rows = list(csv.DictReader(io.StringIO(out)))
@@ -91,6 +114,12 @@ def test_csv_has_a_row_an_option(cli):
         ("--provider awz", "Did you mean aws"),
         ("--class laptop", "No GPU class"),
         ("--gpus h20", "No price is known"),
+        ("--gpus m4-max", "give --buy"),
+        ("--engine mlx", "add --buy"),
+        ("--tpot 0tok/s", "--tpot"),
+        ("--concurrency 8", "Write --concurrency as --users"),
+        ("--batch 8", "but for estimate, simulate"),
+        ("--gpus l4 h100", "join a list with commas"),
         ("--gpus ,", "is empty"),
         ("--tp 5", "Tensor parallel 5 is invalid"),
         ("--kv-dtype fp7", "No cache type"),

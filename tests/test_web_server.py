@@ -212,3 +212,10 @@ def test_ui_prints_its_address_and_stops_quietly():
             server.send_signal(signal.SIGINT)
         assert "Traceback" not in server.communicate(timeout=60)[1]
     assert (status, "<title>tokroof</title>" in page, server.returncode) == (200, True, 0)
+
+
+@pytest.mark.parametrize("fields", [{"budget": "3,000", "buy": "yes"}, {"budget": "2000/month"}])
+def test_the_page_reads_a_budget_and_a_speed_as_the_command_does(cli, fields):
+    answer = answers.answer("plan", form("plan", gpus="4090", tpot="20 tok/s", **fields))
+    best = cli(*shlex.split(answer["command"])[1:], "--json").json["options"][0]
+    assert f"{best['replicas']} x RTX 4090" in answer["html"]

@@ -12,7 +12,7 @@ from tokroof.deployment.resolve import Deployment, DeviceLike, ModelLike
 from tokroof.deployment.setup import Setup
 from tokroof.display import Displayed
 from tokroof.errors import InputError
-from tokroof.estimates import check_users, estimate, with_users
+from tokroof.estimates import REAL_TIME_TOK_S, check_users, estimate, with_users
 from tokroof.predict import Estimate, predict
 from tokroof.serving.arrivals import serve
 from tokroof.units import check_range, plural
@@ -20,13 +20,12 @@ from tokroof.workload import MAX_USERS, Load
 
 MAX_SIDES = 32
 DEFAULT_USERS = (1, 8, 64)
-REAL_TIME_TOK_S = 10.0
 
 # The predictor's inputs that each factor stands for. Whatever is left is "overheads": launch and
 # scheduling time, the engine's policy and kernels' efficiency, and the link between GPUs.
 _INPUTS = {
     "bandwidth": {"bandwidth", "cores", "core_bytes_s"},
-    "FP16 compute": {"half_flops", "shader_flops", "sustained"},
+    "FP16 compute": {"half_flops", "shader_flops", "sustained", "lone_padding"},
     "memory capacity": {"cache_bytes"},
     "precision": {
         "dense_bytes", "expert_bytes", "head_bytes", "full_cache_bytes", "window_cache_bytes",

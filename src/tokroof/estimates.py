@@ -14,6 +14,7 @@ from tokroof.predict import Estimate, predict
 from tokroof.workload import Load
 
 MAX_POINTS = 1000
+REAL_TIME_TOK_S = 10.0  # the least that keeps ahead of a reader
 _ONE_USER = Load()
 
 

@@ -44,7 +44,7 @@ def _first_fit(result: Estimate, changes: Iterable[tuple[str, Setup]]) -> Fix | 
 
 
 def find_fixes(result: Estimate) -> tuple[Fix, ...]:
-    """The smallest change of each kind that fits; failing those, of two kinds together."""
+    """The smallest change of each kind that fits, and narrower weights with a second change."""
     d = result.deployment
     formats = [
         name
@@ -62,26 +62,41 @@ def find_fixes(result: Estimate) -> tuple[Fix, ...]:
     raised = bool(d.setup.memory_fraction)
     fixes = [
         _first_fit(result, [("a larger memory share", Setup(memory_fraction=0.98))] * raised),
-        _first_fit(result, ((f"{name} weights", Setup(weights=name)) for name in formats)),
-        _first_fit(result, ((f"a {name} cache", Setup(kv_dtype=name)) for name in caches)),
+        *_narrower(result, formats, caches, counts),
+        _first_fit(result, ((f"{name} cache", Setup(kv_dtype=name)) for name in caches)),
         _shorter_context(result),
-        _first_fit(result, ((plural(n, "GPU"), Setup(gpu_count=n)) for n in counts)),
+        _first_fit(result, ((_gpus(n), Setup(gpu_count=n)) for n in counts)),
         _first_fit(result, ((f"the {gb:g} GB version", Setup(memory=gb)) for gb in sizes)),
         _first_fit(result, _offloads(d)),
     ]
-    if not any(fix and fix.args[0] == "--weights" for fix in fixes):
-        pairs = [
-            (f"{w} weights, {c} cache", Setup(weights=w, kv_dtype=c))
-            for w in formats
-            for c in caches
-        ]
-        pairs += [
-            (f"{w} weights on {n} GPUs", Setup(weights=w, gpu_count=n))
-            for n in counts
-            for w in formats
-        ]
-        fixes.append(_first_fit(result, pairs))
     return tuple(fix for fix in fixes if fix)
+
+
+def _gpus(count: int) -> str:
+    machines = f" in {count // NODE_GPUS} machines" if count > NODE_GPUS else ""
+    return f"{count} GPUs{machines}"
+
+
+def _narrower(
+    result: Estimate, formats: list[str], caches: tuple[str, ...], counts: list[int]
+) -> list[Fix | None]:
+    """The widest format that fits, and with a second change any wider one that does."""
+    alone = _first_fit(result, ((f"{w} weights", Setup(weights=w)) for w in formats))
+    wider = formats[: formats.index(alone.args[1])] if alone else formats
+    pairs = (
+        (f"{w} weights, {c} cache", Setup(weights=w, kv_dtype=c))
+        for c in (caches[:1] if alone else caches)
+        for w in wider
+    )
+    fixes = [alone, _first_fit(result, pairs)]
+    if any(fixes):
+        return fixes
+    for w in formats:  # each only where it saves GPUs
+        spread = ((f"{w} weights on {_gpus(n)}", Setup(weights=w, gpu_count=n)) for n in counts)
+        if fix := _first_fit(result, spread):
+            fixes.append(fix)
+            counts = [n for n in counts if n < int(fix.args[1])]
+    return fixes
 
 
 def _offloads(d: Deployment) -> Iterator[tuple[str, Setup]]:

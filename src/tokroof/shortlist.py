@@ -13,6 +13,7 @@ from tokroof.display import Displayed
 from tokroof.engines.rules import engine_name
 from tokroof.engines.support import default_engine
 from tokroof.errors import InputError
+from tokroof.estimates import REAL_TIME_TOK_S
 from tokroof.formats import weight_format
 from tokroof.hardware.device import Device
 from tokroof.models.catalog import builtin_models
@@ -23,7 +24,6 @@ from tokroof.units import GIB, check_count, check_range
 from tokroof.workload import MAX_TOKENS, Load
 
 DEFAULT_CONTEXT = 8192
-USABLE_TOK_S = 10.0
 _PROMPT, _REPLY = 512, 256  # the last turn of a conversation that fills the context
 _NARROWER = {  # widest first, and none under 4 bits
     "llamacpp": ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS"),
@@ -80,14 +80,15 @@ def fits(
     setup: Setup | None = None,
     *,
     context_tokens: int = DEFAULT_CONTEXT,
-    usable_tok_s: float = USABLE_TOK_S,
+    usable_tok_s: float = REAL_TIME_TOK_S,
 ) -> Fits:
     """Try every built-in model on this GPU. Whatever `setup` sets is held fixed."""
     check_count("context", context_tokens, 4, MAX_TOKENS)
     check_range("speed", usable_tok_s, 0, 1e6)
     setup, models = setup or Setup(), builtin_models()
-    device = deploy(models[0], gpu, Setup(memory=setup.memory)).device
-    setup = dataclasses.replace(setup, engine=_engine(device, setup))
+    loaded = deploy(models[0], gpu, Setup(memory=setup.memory, profile=setup.profile))
+    device, profile = loaded.device, loaded.setup.profile
+    setup = dataclasses.replace(setup, engine=_engine(device, setup), profile=profile)
     if engine_name(setup.engine or "") == "llamacpp":  # it reserves memory for every slot
         setup = dataclasses.replace(setup, max_seqs=setup.max_seqs or 1)
     reply = min(_REPLY, context_tokens // 4)
@@ -114,6 +115,10 @@ def fits(
     if refusals and not (found or too_large):
         raise refusals[0]
     notes = list(device.notes)
+    if setup.profile and found:
+        d = found[0].estimate.deployment
+        applied = "is applied" if d.profile else "is for another GPU or engine, and isn't applied"
+        notes.append(f"The profile {applied}.")
     if refusals:
         notes.append(f"{len(refusals)} models can't run this way. The first: {refusals[0]}")
     return Fits(

@@ -18,6 +18,16 @@ COMMANDS = (
     "model", "models", "gpus", "prices", "detect", "ui", "score", "refit",
 )  # fmt: skip
 BAD_INPUT = 2
+# What the engines and their benchmarks call our flags.
+_OUR_NAMES = {
+    "--concurrency": "--users", "--max-concurrency": "--users", "--request-rate": "--rate",
+    "--qps": "--rate", "--batch-size": "--batch", "--input-len": "--input",
+    "--output-len": "--output", "--max-model-len": "--max-context", "--dtype": "--weights",
+    "--tensor-parallel-size": "--tp", "--pipeline-parallel-size": "--pp",
+    "--quantization": "--weights", "--kv-cache-dtype": "--kv-dtype", "--enforce-eager": "--eager",
+    "--max-num-seqs": "--max-seqs", "--max-num-batched-tokens": "--token-budget",
+    "--gpu-memory-utilization": "--memory-fraction",
+}  # fmt: skip
 
 
 class _Commands(click.Group):
@@ -45,6 +55,24 @@ def _refuse(message: str) -> int:
     return BAD_INPUT
 
 
+def _explain(error: click.ClickException) -> str:
+    """Click's message, with a better hint where there is one."""
+    if isinstance(error, click.NoSuchOption) and error.ctx:
+        name = _OUR_NAMES.get(error.option_name, error.option_name)
+        takers = [
+            command
+            for command in COMMANDS
+            if any(name in each.opts for each in app.get_command(error.ctx, command).params)
+        ]
+        if error.ctx.info_name in takers:
+            return f"Write {error.option_name} as {name}."
+        if takers:
+            return f"{name} is not for this command, but for {', '.join(takers)}."
+    if error.message.startswith("Got unexpected extra"):
+        return f"{error.message}. Quote a name that has spaces, and join a list with commas."
+    return error.format_message()
+
+
 def run(arguments: Sequence[str]) -> int:
     """Run one command line and return its exit status."""
     first = arguments[0] if arguments else "--help"
@@ -58,7 +86,7 @@ def run(arguments: Sequence[str]) -> int:
         return _refuse(str(error))
     except click.ClickException as error:
         where = f"tokroof {first}" if first in COMMANDS else "tokroof"
-        return _refuse(f"{error.format_message()} See {where} --help.")
+        return _refuse(f"{_explain(error)} See {where} --help.")
     return 0
 
 

@@ -5,10 +5,16 @@ from typing import Annotated
 from tokroof.cli.flags import Argument, Group
 from tokroof.cli.options import LengthFlags, ModelArgument, Text, option, setup_flags
 from tokroof.cli.output import ReportOutput
-from tokroof.comparison import DEFAULT_USERS, REAL_TIME_TOK_S, compare
+from tokroof.comparison import DEFAULT_USERS, compare
 from tokroof.deployment.args import parse_setups
+from tokroof.estimates import REAL_TIME_TOK_S
 from tokroof.report.compare import compare_document
 from tokroof.units import parse_counts, parse_number
+
+
+def _names(text: str) -> list[str]:
+    """`l4,4090` is a list, as in plan's --gpus, but a file's name may hold a comma."""
+    return [text] if text.lower().endswith(".toml") else [n for n in text.split(",") if n.strip()]
 
 
 def command(
@@ -27,7 +33,7 @@ def command(
     """
     result = compare(
         model,
-        gpus,
+        [name for text in gpus for name in _names(text)],
         load,
         parse_setups(texts),
         users=DEFAULT_USERS if users is None else parse_counts(users, "users"),

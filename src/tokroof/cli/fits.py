@@ -6,12 +6,13 @@ from tokroof.cli.flags import Group, Option
 from tokroof.cli.options import GpuOption, Text, option, setup_flags
 from tokroof.cli.output import TableOutput
 from tokroof.deployment.setup import Setup
+from tokroof.estimates import REAL_TIME_TOK_S
 from tokroof.report.fits import fits_document
-from tokroof.shortlist import DEFAULT_CONTEXT, USABLE_TOK_S, fits
+from tokroof.shortlist import DEFAULT_CONTEXT, fits
 from tokroof.units import parse_number, parse_tokens
 
 _FOR_ONE_MODEL = (
-    "weights_gib", "max_context", "price", "prices", "profile", "draft", "draft_tokens",
+    "weights_gib", "max_context", "price", "prices", "draft", "draft_tokens",
     "acceptance", "host", "cpu_layers", "cpu_experts",
 )  # fmt: skip
 
@@ -19,7 +20,10 @@ _FOR_ONE_MODEL = (
 def command(
     *,
     gpu: GpuOption = "auto",
-    context: Annotated[Text, option("TOKENS", "The context to hold, as 32k. Default: 8k.")] = None,
+    context: Annotated[
+        Text,
+        Option("--context", "--max-context", metavar="TOKENS", help="As 32k. Default: 8k."),
+    ] = None,
     speed: Annotated[Text, option("TOK_S", "The least usable speed. Default: 10.")] = None,
     show_all: Annotated[
         bool, Option("--all", help="List every model that fits, the slow ones too.")
@@ -35,6 +39,6 @@ def command(
         gpu,
         setup,
         context_tokens=DEFAULT_CONTEXT if context is None else parse_tokens(context, "context"),
-        usable_tok_s=USABLE_TOK_S if speed is None else parse_number(speed, "speed"),
+        usable_tok_s=REAL_TIME_TOK_S if speed is None else parse_number(speed, "speed"),
     )
     out.show(result, fits_document(result, show_all=show_all), answer=bool(result.models))

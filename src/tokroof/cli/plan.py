@@ -8,17 +8,17 @@ from tokroof.cli.options import ModelArgument, SetupFlags, Text, load_flags, opt
 from tokroof.cli.output import ReportOutput
 from tokroof.deployment.args import parse_load
 from tokroof.errors import InputError
+from tokroof.planning.args import parse_budget, parse_dollars, parse_target
 from tokroof.planning.request import ApiPrice, Ownership, PlanOptions, Target
 from tokroof.planning.search import plan
 from tokroof.report.plan import SHOWN, plan_document
-from tokroof.units import HOURS_PER_MONTH, flag, parse_number, parse_seconds
+from tokroof.units import flag, parse_number
 from tokroof.workload import Load
 
 if TYPE_CHECKING:
     from tokroof.traces import Trace
 
 _CLASS_NAMES = {"datacentre": "datacenter", "mac": "unified"}
-_PERIODS = {"": 1, "h": 1, "hr": 1, "hour": 1, "mo": HOURS_PER_MONTH, "month": HOURS_PER_MONTH}
 
 
 def _switch(name: str, help_text: str) -> object:
@@ -36,25 +36,13 @@ def _numbers(**texts: Text) -> dict[str, float]:
     return {name: parse_number(text, name) for name, text in texts.items() if text is not None}
 
 
-def _dollars(text: str, field: str) -> float:
-    """3,000 is three thousand here: no price has three decimals."""
-    grouped = re.fullmatch(r"\$?[1-9]\d{0,2}(,\d{3})+", text.strip())
-    return parse_number(text.replace(",", "") if grouped else text, field)
-
-
 def _target(
     ttft: Annotated[Text, option("TIME", "Limit on the time to first token, as 500ms.")] = None,
-    tpot: Annotated[Text, option("TIME", "Limit on the time per token, as 40ms.")] = None,
+    tpot: Annotated[Text, option("TIME", "Limit a token, as 40ms or 25tok/s.")] = None,
     percentile: Annotated[Text, option("P", "Hold the limits at this percentile, as 99.")] = None,
     headroom: Annotated[Text, option("SHARE", "Extra load to hold them at. Default: 25%.")] = None,
 ) -> Target:
-    if percentile is not None:
-        percentile = percentile.strip().lower().removeprefix("p").removesuffix("%")
-    return Target(
-        ttft_s=None if ttft is None else parse_seconds(ttft, "ttft"),
-        tpot_s=None if tpot is None else parse_seconds(tpot, "tpot"),
-        **_numbers(percentile=percentile, headroom=headroom),
-    )
+    return parse_target(locals())
 
 
 def _ownership(
@@ -81,7 +69,7 @@ def _ownership(
     if electricity is not None:
         numbers["usd_per_kwh"] = numbers.pop("electricity")
     if host_price is not None:
-        numbers["host_usd"] = _dollars(host_price, "host_price")
+        numbers["host_usd"] = parse_dollars(host_price, "host_price")
     prices = {gpu.strip(): parse_number(usd, "purchase_price") for gpu, _, usd in pairs}
     return Ownership(purchase_usd=prices, **numbers)
 
@@ -96,14 +84,6 @@ def _api(
     if not numbers:
         return None
     return ApiPrice(output=numbers["api_price"], input=numbers.get("api_input_price", 0))
-
-
-def _budget(text: str, buying: bool) -> float:
-    amount, _, period = text.lower().partition("/")
-    if period.strip() not in (("",) if buying else _PERIODS):
-        example = "3000, the price to pay" if buying else "5/h or 2000/month"
-        raise InputError(f"--budget can't read {text[:40]!r}; write {example}.", field="budget")
-    return _dollars(amount, "budget") / _PERIODS[period.strip()]
 
 
 def _traffic(typed: dict[str, Text], trace: Text, speedup: Text) -> "Load | Trace":
@@ -165,7 +145,7 @@ def command(
         formats=_listed(formats, "formats"),
         allow_4bit=allow_4bit,
         spot=spot,
-        budget=None if budget is None else _budget(budget, bool(buy)),
+        budget=None if budget is None else parse_budget(budget, bool(buy)),
         buy=buy,
         api=api,
         lengths=lengths and lengths.strip().lower(),

@@ -94,6 +94,19 @@ def _spilled(d: Deployment, fixes: tuple[Fix, ...]) -> Deployment | None:
     return None
 
 
+def _assumed(d: Deployment) -> list[str]:
+    """What neither a flag nor the results said. A wrong guess judges another server."""
+    s = d.setup
+    guesses = {
+        f"{d.weights.name} weights (--weights)": not (s.weights or s.weights_gib or d.model.gguf),
+        "one GPU (--gpu-count)": d.device.link != "none" and d.layout.gpus == 1 and not s.gpu_count,
+        f"{d.engine.title} (--engine)": not (s.engine or s.engine_version),
+        "its current version (--engine-version)": not (s.engine_version or s.engine_date),
+    }
+    made = ", ".join(words for words, guessed in guesses.items() if guessed)
+    return [f"Assumed, so set any that is wrong: {made}."] if made else []
+
+
 def _telling(points: tuple[CheckedPoint, ...], verdict: Verdict) -> int:
     """The point that is furthest out, or where none is, the one with the most traffic."""
 
@@ -111,7 +124,8 @@ def _telling(points: tuple[CheckedPoint, ...], verdict: Verdict) -> int:
 
 def judge(seen: Observed) -> Diagnosis:
     """The diagnosis of measurements that are already matched with a deployment."""
-    d, notes = seen.deployment, list(seen.notes)
+    d = seen.deployment
+    notes = [*seen.notes, *_assumed(d)]
     described = predict(d, max((p.load for p in seen.points), key=lambda load: load.total_tokens))
     fixes = () if described.fits else find_fixes(described)
     if spilled := _spilled(d, fixes):

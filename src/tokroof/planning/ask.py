@@ -48,8 +48,9 @@ def ask(
             output_tokens=min(mean.output_tokens, context - mean.input_tokens),  # both are rounded
             requests=None,
         )
-    if not setup.max_context:
-        notes.append(f"Requests may be up to {context:,} tokens long; set --max-context.")
+    notes += _sizing(load, context, recorded=bool(trace))
+    if load.users and Judge(load, target).padded == load.users:  # too little for one more user
+        target = dataclasses.replace(target, headroom=0)
     if not (target.ttft_s or target.tpot_s):
         ttft_s = max(DEFAULT_TTFT_S, round(load.input_tokens / _DEFAULT_PROMPT_TOK_S))
         target = dataclasses.replace(target, ttft_s=ttft_s, tpot_s=DEFAULT_TPOT_S)
@@ -73,6 +74,20 @@ def ask(
             )
     setup = dataclasses.replace(setup, max_context=context)
     return Question(shape, judge, dataclasses.replace(options, setup=setup))
+
+
+def _sizing(load: Load, context: int, *, recorded: bool) -> list[str]:
+    """What the load was taken to be, which moves the answer more than anything else."""
+    usual = Load()
+    notes = [f"The server takes requests of up to {context:,} tokens; --max-context changes that."]
+    lengths = load.input_tokens, load.output_tokens
+    if not recorded and lengths == (usual.input_tokens, usual.output_tokens):
+        notes.append(
+            "The cost depends on the lengths: give your own means as --input and --output."
+        )
+    if (load.users or 1) > 1:
+        notes.append("Each user always has a request in flight; for people who pause, use --rate.")
+    return notes
 
 
 def _loaded(setup: Setup) -> Setup:

@@ -78,7 +78,7 @@ def _location(model: Model) -> str:
 
 def _placeholder(d: Deployment, kind: str, notes: list[str], role: str = "") -> str:
     name = f"PATH_TO_{role}{d.weights.name}_{kind}".upper().replace("-", "_")
-    notes.append(f"Replace {name} with a {d.weights.name} {kind} of {d.model.name}.")
+    notes.append(f"Replace {name} with a {kind} of {d.model.name} in {d.weights.name}.")
     return name
 
 
@@ -203,22 +203,30 @@ def _sglang(e: Estimate, notes: list[str]) -> tuple[list[str], Flags]:
             "--speculative-eagle-topk": 1,
             "--speculative-num-draft-tokens": s.tokens + 1,
         }
-    return [*_extends(e, "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"), "sglang", "serve"], flags
+    extends = _extends(e, "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN")
+    return [*extends, "python", "-m", "sglang.launch_server"], flags
 
 
 def _trtllm(e: Estimate, notes: list[str]) -> tuple[list[str], Flags]:
     d = e.deployment
     if d.speculation or d.setup.eager:
         notes.append("Set speculation and CUDA graphs in TensorRT-LLM's YAML configuration.")
+    if e.token_budget < e.max_context:
+        notes.append(
+            f"A prompt over {e.token_budget:,} tokens needs a larger --max_num_tokens, or chunked "
+            "prefill turned on; see trtllm-serve --help."
+        )
+    cache = _cache(e, {})
+    if cache not in (None, "fp8"):
+        notes.append(f"Check in trtllm-serve --help that --kv_cache_dtype takes {cache}.")
     return ["trtllm-serve", _checkpoint(d, notes)], {
         "--tp_size": _above_one(e.tp),
         "--pp_size": _above_one(e.pp),
         "--ep_size": _above_one(e.ep),
-        "--kv_cache_dtype": _cache(e, {}),
+        "--kv_cache_dtype": cache,
         "--max_seq_len": e.max_context,
         "--max_batch_size": min(e.max_seqs, e.token_budget),
         "--max_num_tokens": e.token_budget,
-        "--enable_chunked_prefill": e.token_budget < e.max_context,  # or long prompts are refused
         "--free_gpu_memory_fraction": _share(min(e.memory_fraction, memory.LARGEST_SHARE)),
     }
 

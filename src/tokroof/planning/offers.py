@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tokroof.deployment.layout import NODE_GPUS
+from tokroof.engines.rules import engine_name
 from tokroof.errors import InputError, did_you_mean
 from tokroof.hardware.catalog import all_devices, load_device
 from tokroof.hardware.device import Device
@@ -68,7 +69,7 @@ def find_offers(options: PlanOptions) -> list[Offer]:
         return kept
     if offers:
         raise InputError("No GPU of that class passes the other filters; drop one.", field="class")
-    fix = "--purchase-price GPU=USD" if options.buy else "--price USD or --prices FILE"
+    fix = "--purchase-price GPU=USD" if options.buy else "--buy, --price USD or --prices FILE"
     raise InputError(
         f"No price is known for these GPUs, providers and GPU counts; widen them or give {fix}.",
         field="gpus",
@@ -92,6 +93,8 @@ def _rented(options: PlanOptions) -> list[Offer]:
     setup, counts, named = options.setup, _counts(options), named_devices(options)
     if setup.price:
         return [Offer(named[0], counts[0], ((counts[0], Bill(setup.price)),))]
+    if setup.engine and engine_name(setup.engine) == "mlx" and not (named or setup.prices):
+        raise InputError("MLX needs a Mac, and none has a rental price; add --buy.", field="engine")
     prices = load_prices(setup.prices)
     known = sorted({price.provider.lower() for price in prices})
     providers = [name.lower() for name in options.providers]

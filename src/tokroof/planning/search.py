@@ -7,6 +7,7 @@ import itertools
 from typing import TYPE_CHECKING
 
 from tokroof.deployment.resolve import ModelLike
+from tokroof.estimates import REAL_TIME_TOK_S
 from tokroof.files import StrPath
 from tokroof.hardware.prices import stale_note
 from tokroof.planning.ask import ask
@@ -18,6 +19,7 @@ from tokroof.planning.question import Question
 from tokroof.planning.relax import relax, why_not
 from tokroof.planning.request import PlanOptions, Target
 from tokroof.planning.result import Alternative, Plan
+from tokroof.units import show_number
 from tokroof.workload import Load
 
 if TYPE_CHECKING:
@@ -54,6 +56,11 @@ def plan(
     notes += [note for device in named for note in device.notes]
     if first := found[0] if found else miss:
         warnings += first.estimate.warnings
+    if found and not judge.target.tpot_s and found[0].user_tok_s < REAL_TIME_TOK_S:
+        warnings.append(
+            f"The cheapest gives each user only {show_number(found[0].user_tok_s)} tok/s. For "
+            "people who read along, add a limit such as --tpot 50ms."
+        )
     if stale := stale_note(price for choice in chosen if (price := choice.bill.price)):
         warnings.append(stale)
     if options.buy and options.buy.watts is None:

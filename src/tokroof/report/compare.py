@@ -27,19 +27,20 @@ def _side_rows(result: Comparison) -> list[list[str]]:
         return f"{queued}{show_number(e.user_tok_s or 0)} / {show_number(e.total_tok_s or 0)}"
 
     counts = [plural(e.users or 1, "user") for e in sides[0].points]
-    return [
-        ["Fits; requests that the cache holds", *map(_fit, sides)],
+    rows = [
+        ["Fits; full-length requests in cache", *map(_fit, sides)],
         row(f"Time to first token, {counts[0]}", lambda e: figure(e, "ttft_ms")),
         *(row(f"tok/s each / in total, {n}", speeds, i) for i, n in enumerate(counts)),
         row("80% range of that total", lambda e: span(e, "total_tok_s"), -1),
         [
             f"Most users at {result.real_time_tok_s:g} tok/s, no queue",
-            *(f"{side.real_time_users:,}" for side in sides),
+            *(f"{side.real_time_users:,}" if side.fits else "-" for side in sides),
         ],
         row(f"$ a million tokens, {counts[-1]}", cost, -1),
         row("Prefill is limited by", lambda e: e.prefill_bottleneck or "-"),
         row("Decode is limited by", lambda e: e.bottleneck),
     ]
+    return rows if any(side.fits for side in sides) else rows[:1]
 
 
 def _fit(side: Side) -> str:
@@ -101,7 +102,7 @@ def compare_document(result: Comparison) -> Document:
     # Each side has its own line for an old price; one line speaks for all.
     old = {stale_note([e.price]) for e in firsts if e.price}
     notes += [*map(_side_notes, sides), *(n for e in firsts for n in e.notes if n not in old)]
-    notes += filter(None, [stale_note(e.price for e in firsts if e.price)])
+    notes += filter(None, [stale_note(e.price for e in firsts if e.price and e.fits)])
     warnings = [text for e in firsts for text in e.warnings if not text.endswith("in a queue.")]
     same_gpu = len({e.gpu for e in firsts}) == 1
     where = f" on {firsts[0].deployment.device.name}" if same_gpu else ""

@@ -144,6 +144,6 @@ def diagnose_document(result: Diagnosis) -> Document:
     if not result.fits:
         blocks += fix_blocks(e)
     basis = result.points[result.point].estimate.basis
-    notes = [*([f"The expected range is {BASES[basis]}."] if basis else []), *result.notes]
+    notes = [*([f"The expected range's basis: {BASES[basis]}."] if basis else []), *result.notes]
     blocks += footnotes(notes, result.warnings)
     return Document(f"{e.model} on {hardware(e)}", blocks, [_record(p) for p in result.points])

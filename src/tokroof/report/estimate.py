@@ -158,7 +158,7 @@ def estimate_document(e: Estimate, working: Working | None = None) -> Document:
     facts = [
         [
             "Fits",
-            f"yes; the cache holds {e.kv_capacity_tokens:,} tokens, or {requests}",
+            f"yes; the cache holds {e.kv_capacity_tokens:,} tokens: {requests} at full length",
         ],
         ["Limited by", f"{e.prefill_bottleneck} in prefill, {e.bottleneck} in decode"],
     ]

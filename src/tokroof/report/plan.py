@@ -155,8 +155,10 @@ def _asides(result: Plan, shown: tuple[Option, ...]) -> list[Block]:
         lines.append(
             f"--allow-4bit would save {saving:.0%}: {fleet(four)} in {four.weights}, {_cost(four)}."
         )
+    if len(shown) > 1:
+        lines.append("For another row's details and command, name only its GPU with --gpus.")
     if hidden := len(result.options) - len(shown):
-        lines.append(f"--all shows {hidden} more; --json has each one's command and flags.")
+        lines.append(f"--all shows {hidden} more.")
     return [Text(line, "note") for line in lines]
 
 

@@ -19,7 +19,8 @@ from tokroof.hardware.device import Device
 from tokroof.models.load import builtin_models, find_builtin, model_from_config
 from tokroof.models.shape import Model
 from tokroof.observed import with_typed_lengths
-from tokroof.planning.request import GPU_CLASSES, Ownership, PlanOptions, Target
+from tokroof.planning.args import parse_budget, parse_target
+from tokroof.planning.request import GPU_CLASSES, Ownership, PlanOptions
 from tokroof.planning.search import plan
 from tokroof.report.charts.plan import CLASSES
 from tokroof.report.compare import compare_document
@@ -28,7 +29,7 @@ from tokroof.report.document import Document, Text
 from tokroof.report.estimate import sweep_document
 from tokroof.report.html import result_markup
 from tokroof.report.plan import plan_document
-from tokroof.units import flag, parse_counts, parse_number, parse_seconds, show_number
+from tokroof.units import flag, parse_counts, parse_number, show_number
 from tokroof.web.forms import FORMS
 
 MAX_FIELD_LETTERS = 500
@@ -98,26 +99,16 @@ def _compare(texts: Texts) -> Answer:
 
 
 def _plan(texts: Texts) -> Answer:
-    def given(parse: Callable[[str, str], float], name: str) -> float | None:
-        return parse(texts[name], name) if name in texts else None
-
-    target = Target(
-        ttft_s=given(parse_seconds, "ttft"),
-        tpot_s=given(parse_seconds, "tpot"),
-        percentile=given(lambda text, name: parse_number(text.strip("pP%"), name), "percentile"),
-    )
-    if (headroom := given(parse_number, "headroom")) is not None:
-        target = dataclasses.replace(target, headroom=headroom)
     options = PlanOptions(
         gpus=_devices(texts, "gpus"),
         classes=_listed(texts, "class"),
         allow_4bit="allow_4bit" in texts,
         spot="spot" in texts,
-        budget=given(parse_number, "budget"),
+        budget=parse_budget(texts["budget"], "buy" in texts) if "budget" in texts else None,
         buy=Ownership() if "buy" in texts else None,
         setup=parse_setup(texts),
     )
-    result = plan(_model(texts), parse_load(texts), target, options)
+    result = plan(_model(texts), parse_load(texts), parse_target(texts), options)
     return result, plan_document(result, show_all=True), _arguments("plan", texts)
 
 
