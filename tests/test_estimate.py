@@ -214,6 +214,16 @@ class TestLoads:
         assert "Overloaded" in result.warnings[-1]
         assert not estimate("llama-3.1-8b", "l4", Load(rate=0.9 * result.max_rate)).overloaded
 
+    def test_near_capacity_the_range_of_ttft_covers_both_a_queue_and_none(self):
+        most = estimate("llama-3.1-8b", "l4", Load(rate=1)).max_rate
+        light, under, over = (
+            estimate("llama-3.1-8b", "l4", Load(rate=s * most)) for s in (0.5, 0.92, 1.05)
+        )
+        assert light.ranges["ttft_ms"][1] < 2 * light.ttft_ms
+        assert light.ranges["total_tok_s"] == pytest.approx((light.total_tok_s,) * 2)
+        assert under.ranges["ttft_ms"][1] > 10 * under.ttft_ms
+        assert over.ranges["ttft_ms"][0] < over.ttft_ms / 10
+
     def test_a_batch_larger_than_the_cache_runs_in_waves(self):
         setup = Setup(max_seqs=4)
         one, ten = (estimate("llama-3.1-8b", "h100", Load(batch=n), setup) for n in (4, 40))

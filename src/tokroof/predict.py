@@ -6,14 +6,14 @@ from typing import Any
 
 from tokroof import ranges
 from tokroof.cost.assemble import Server, assemble
-from tokroof.cost.limits import bottleneck, least_token_s
+from tokroof.cost.limits import bottleneck
 from tokroof.cost.machine import Machine
 from tokroof.cost.memory import Memory
 from tokroof.cost.step import Step, step
 from tokroof.deployment.resolve import Deployment
 from tokroof.display import Displayed
 from tokroof.hardware.price import Price
-from tokroof.ranges import Reference
+from tokroof.references import Reference, nearest_reference
 from tokroof.serving.arrivals import QUEUE_RUN_S, serve
 from tokroof.serving.steady import Lengths, Served, chunk_tokens
 from tokroof.units import plural, show_number
@@ -157,17 +157,10 @@ def _speeds(
     near = bool(own and d.profile and d.profile.covers(load, served.running + served.queued))
     if own and not near:
         warnings.append("This load is far from the profile's, so the ranges aren't narrowed here.")
-    spans = {}
-    for metric, value in (("ttft_ms", ttft_ms), ("tpot_ms", tpot_ms), ("total_tok_s", total)):
+    factors = {}
+    for metric in ("ttft_ms", "tpot_ms", "total_tok_s"):
         shipped = ranges.shipped_spread(metric, ranges.BASIS_TRAITS[basis] + regime)
-        factor = own.get(metric, shipped) if near else max(own.get(metric, 1), shipped)
-        spans[metric] = value / factor, value * factor
-    # No range reaches past the roofline.
-    fastest_ms = min(least_token_s(m, x.context) * 1e3, tpot_ms)
-    low_ms, high_ms = max(spans["tpot_ms"][0], fastest_ms), spans["tpot_ms"][1]
-    spans["tpot_ms"], spans["user_tok_s"] = (low_ms, high_ms), (1e3 / high_ms, 1e3 / low_ms)
-    most = max(served.running * 1e3 / fastest_ms, total) if not load.rate else load.rate * x.output
-    spans["total_tok_s"] = spans["total_tok_s"][0], min(spans["total_tok_s"][1], max(most, total))
+        factors[metric] = own.get(metric, shipped) if near else max(own.get(metric, 1), shipped)
     watts = (d.device.tdp_w or 0) * d.layout.gpus
     return {
         "ttft_ms": ttft_ms,
@@ -180,10 +173,10 @@ def _speeds(
         "max_rate": served.max_rate or None,
         "bottleneck": bottleneck(decode),
         "prefill_bottleneck": bottleneck(prefill),
-        "ranges": spans,
+        "ranges": ranges.spans(m, load, served, factors),
         "regime": regime,
         "basis": "calibrated" if _is_calibrated(d) else basis,
-        "reference": ranges.nearest_reference(d, load),
+        "reference": nearest_reference(d, load),
         "usd_per_million_tokens": usd_per_hour and usd_per_hour / 3600 / total * 1e6,
         "tokens_per_joule": total / watts if watts else None,
     }

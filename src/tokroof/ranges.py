@@ -3,12 +3,14 @@
 import functools
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 
+from tokroof.cost.limits import least_token_s
+from tokroof.cost.machine import Machine
 from tokroof.deployment.resolve import Deployment
 from tokroof.deployment.tags import family
 from tokroof.engines.constants import fitted
-from tokroof.serving.steady import Served
+from tokroof.serving.arrivals import serve_rate
+from tokroof.serving.steady import Lengths, Served
 from tokroof.workload import Load
 
 BASES = {
@@ -28,7 +30,6 @@ TRAITS = (
 )  # fmt: skip
 _DEEP_TOKENS = 16_384
 _NEAR_SATURATION = 0.9
-_NEAR_SIZE, _NEAR_LOAD, _NEAR_LENGTH = 1.15, 1.3, 2.05  # ratios
 
 
 def evidence_keys(deployment: Deployment) -> tuple[str, str]:
@@ -86,71 +87,28 @@ def shipped_basis(deployment: Deployment) -> str:
     return basis(deployment, fitted()["measured"])
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Reference:
-    """A published measurement."""
-
-    source: str
-    citation: str
-    model: str
-    parameters: int
-    active_parameters: int
-    gpu: str
-    gpu_count: int
-    engine: str
-    engine_version: str
-    weights: str
-    bits: float
-    users: int
-    input_tokens: int
-    output_tokens: int
-    ttft_ms: float | None
-    tpot_ms: float | None
-    total_tok_s: float | None
-
-
-@functools.cache
-def _references() -> dict[tuple[str, int, str], list[Reference]]:
-    index: dict[tuple[str, int, str], list[Reference]] = {}
-    for figures in fitted()["references"]:
-        known = Reference(**figures)
-        index.setdefault((known.gpu, known.gpu_count, known.engine), []).append(known)
-    return index
-
-
-@functools.lru_cache(maxsize=8192)
-def _alike(d: Deployment) -> list[Reference]:
-    if d.speculation or d.host or d.layout.pp > 1 or d.device.grade == "user-described":
-        return []
-    return [
-        known
-        for known in _references().get((d.device.slug, d.layout.gpus, d.engine.name), ())
-        if _ratio(known.parameters, d.model.parameters) < _NEAR_SIZE
-        and _ratio(known.active_parameters, d.model.active_parameters) < _NEAR_SIZE
-        and _ratio(known.bits, d.weights.bits) < _NEAR_SIZE
-    ]
-
-
-def _ratio(a: float, b: float) -> float:
-    return max(a / b, b / a)
-
-
-def nearest_reference(deployment: Deployment, load: Load) -> Reference | None:
-    """A measurement on the same GPU and engine with nearly this model and load, if one ships."""
-    if load.rate or (load.batch or 1) > 1:
-        return None
-    near = []
-    for known in _alike(deployment):
-        users = _ratio(known.users, load.users or 1)
-        # One user's speed hardly depends on lengths below about a thousand tokens.
-        slack = 1024 if known.users == 1 else 0
-        prompt = _ratio(known.input_tokens + slack, load.context_tokens + load.input_tokens + slack)
-        reply = _ratio(known.output_tokens + slack, load.output_tokens + slack)
-        if users < _NEAR_LOAD and max(prompt, reply) < _NEAR_LENGTH:
-            near.append(
-                (
-                    users * prompt * reply * _ratio(known.parameters, deployment.model.parameters),
-                    known,
-                )
-            )
-    return min(near, key=lambda pair: pair[0])[1] if near else None
+def spans(
+    m: Machine, load: Load, served: Served, factors: Mapping[str, float]
+) -> dict[str, tuple[float, float]]:
+    """Each metric's range from its `spread`. None reaches past the roofline."""
+    x = Lengths.of(load)
+    ttft_ms, tpot_ms, total = served.ttft_s * 1e3, served.tpot_s * 1e3, served.output_tok_s
+    ttft, tpot, rate = factors["ttft_ms"], factors["tpot_ms"], factors["total_tok_s"]
+    first = ttft_ms / ttft, ttft_ms * ttft
+    fastest_ms = min(least_token_s(m, x.context) * 1e3, tpot_ms)
+    each = max(tpot_ms / tpot, fastest_ms), tpot_ms * tpot
+    least, most = total / rate, served.running * 1e3 / fastest_ms
+    if load.rate:
+        most = load.rate * x.output
+        if not load.requests:  # it serves all that arrives, unless its capacity is less
+            least = min(total, served.max_rate * x.output / rate)
+        if 1 / tpot < load.rate / served.max_rate < tpot:
+            # The true capacity may lie on either side of the rate, and the queue depends on which.
+            light, heavy = (serve_rate(m, load, load.rate * way).ttft_s for way in (1 / tpot, tpot))
+            first = min(first[0], light * 1e3), max(first[1], heavy * 1e3)
+    return {
+        "ttft_ms": first,
+        "tpot_ms": each,
+        "total_tok_s": (least, min(total * rate, max(most, total))),
+        "user_tok_s": (1e3 / each[1], 1e3 / each[0]),
+    }

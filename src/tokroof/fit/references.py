@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tokroof.files import DATA
 from tokroof.fit.speed import Sample
-from tokroof.ranges import Reference
+from tokroof.references import Reference
 
 COUNT = 100
 _TYPICAL_PARAMETERS, _TYPICAL_TOKENS = 8e9, 768

@@ -4,12 +4,14 @@ import dataclasses
 import json
 import math
 import zlib
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from tokroof import ranges
+from tokroof.cost.assemble import assemble
 from tokroof.engines.constants import FITTED_FILE, FITTED_VERSION, all_constants
 from tokroof.errors import InputError
 from tokroof.files import StrPath, check_writable, write_text
@@ -21,11 +23,13 @@ from tokroof.fit.speed import Sample, SpeedFit, with_constants
 from tokroof.fit.table import METRICS, Measurement, read_measurements
 from tokroof.fit.widths import Miss, fit_widths
 from tokroof.predict import Estimate, predict
+from tokroof.serving.arrivals import serve
 from tokroof.units import GIB
 
 FOLDS = 5
 _FLAGSHIPS = ("h100", "h200", "b200")
 _RECENT_VLLM = (0, 15)
+_Case = tuple[Sample, Estimate, tuple[str, ...]]  # a row, its held-out prediction, its regime
 Progress = Callable[[int, int], None]
 
 
@@ -101,13 +105,11 @@ def refit(
         ]
 
     by_group, by_source = held_out(folds), held_out(sources)
-    misses = _misses(samples, by_source)
+    cases = list(zip(samples, by_source, _regimes(samples, by_source), strict=True))
     fitted = {
         "version": FITTED_VERSION,
         "constants": _rounded(constants([True] * len(samples))),
-        "ranges": {
-            METRICS[metric]: _rounded(fit_widths(found)) for metric, found in misses.items()
-        },
+        "ranges": _widths(cases),
         "measured": sorted({key for s in samples for key in ranges.evidence_keys(s.deployment)}),
         "references": [dataclasses.asdict(known) for known in choose_references(samples)],
     }
@@ -122,8 +124,8 @@ def refit(
         groups=_summary(samples, by_group, refused),
         sources=_summary(samples, by_source, refused),
         coverage={
-            metric: _covered(found) / sum(metric in row.measured for row in rows)
-            for metric, found in misses.items()
+            metric: inside / sum(metric in row.measured for row in rows)
+            for metric, inside in _covered(cases).items()
         },
         memory=summarize_errors([size / log.logged_bytes for log, size in sizes]),
         memory_misses=tuple(
@@ -152,35 +154,42 @@ def _compact(fitted: Mapping[str, object]) -> str:
     return "{\n" + ",\n".join(parts) + "\n}\n"
 
 
-def _misses(samples: Sequence[Sample], results: Sequence[Estimate]) -> dict[str, list[Miss]]:
-    """Each error, in the regime that it would have had if its source had never been seen."""
-    evidence = {
-        source: {
-            k for s in samples if s.source != source for k in ranges.evidence_keys(s.deployment)
-        }
-        for source in {sample.source for sample in samples}
+def _regimes(samples: Sequence[Sample], results: Sequence[Estimate]) -> list[tuple[str, ...]]:
+    """The regime that each row would have had if its source had never been seen."""
+    keys = {(s.source, key) for s in samples for key in ranges.evidence_keys(s.deployment)}
+    evidence = {source: {key for other, key in keys if other != source} for source, _ in keys}
+    return [
+        ranges.BASIS_TRAITS[ranges.basis(sample.deployment, evidence[sample.source])] + e.regime
+        for sample, e in zip(samples, results, strict=True)
+    ]
+
+
+def _widths(cases: Sequence[_Case]) -> dict[str, dict[str, float]]:
+    """The range weights of each of an estimate's metrics. One with no rows takes all the errors."""
+    misses = {
+        name: [
+            Miss(sample.source, regime, math.log(getattr(result, name) / measured))
+            for sample, result, regime in cases
+            if (measured := sample.measurement.measured.get(metric))
+        ]
+        for metric, name in METRICS.items()
     }
-    misses: dict[str, list[Miss]] = {}
-    for sample, result in zip(samples, results, strict=True):
-        rests_on = ranges.basis(sample.deployment, evidence[sample.source])
+    pooled = [miss for found in misses.values() for miss in found]
+    return {name: _rounded(fit_widths(found or pooled)) for name, found in misses.items()}
+
+
+def _covered(cases: Sequence[_Case]) -> Counter[str]:
+    """How many rows fall in the ranges that the other sources' errors give."""
+    sources = {sample.source for sample, _, _ in cases}
+    widths = {name: _widths([c for c in cases if c[0].source != name]) for name in sources}
+    inside: Counter[str] = Counter()
+    for sample, result, regime in cases:
+        factors = {name: ranges.spread(w, regime) for name, w in widths[sample.source].items()}
+        machine = assemble(result.deployment, sample.load).machine
+        spans = ranges.spans(machine, sample.load, serve(machine, sample.load), factors)
         for metric, name in METRICS.items():
             if measured := sample.measurement.measured.get(metric):
-                log_ratio = math.log(getattr(result, name) / measured)
-                regime = ranges.BASIS_TRAITS[rests_on] + result.regime
-                misses.setdefault(metric, []).append(Miss(sample.source, regime, log_ratio))
-    return misses
-
-
-def _covered(misses: Sequence[Miss]) -> int:
-    inside = 0
-    for source in {miss.source for miss in misses}:
-        others = [miss for miss in misses if miss.source != source]
-        weights = fit_widths(others) if others else None
-        inside += sum(
-            abs(miss.log_ratio) <= math.log(ranges.spread(weights, miss.regime))
-            for miss in misses
-            if weights and miss.source == source
-        )
+                inside[metric] += spans[name][0] <= measured <= spans[name][1]
     return inside
 
 

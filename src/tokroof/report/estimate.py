@@ -5,7 +5,8 @@ import shlex
 from tokroof.estimates import Sweep
 from tokroof.hardware.price import Price
 from tokroof.predict import Estimate
-from tokroof.ranges import BASES, Reference
+from tokroof.ranges import BASES
+from tokroof.references import Reference
 from tokroof.report.document import Block, Document, Grid, Text, footnotes
 from tokroof.units import plural, show_bytes, show_ms, show_number, show_usd
 from tokroof.working import StepWorking, Working

@@ -27,12 +27,16 @@ _BISECTIONS, _SECANTS = 3, 1
 
 def serve(m: Machine, load: Load) -> Served:
     """Any load."""
-    x, requests = Lengths.of(load), load.requests or LONG_RUN
     if load.rate:
-        return serve_open(m, x, load.rate, requests, load.arrivals == "poisson")
-    return serve_closed(
-        m, x, load.batch or load.users or 1, load.batch or requests, bool(load.batch)
-    )
+        return serve_rate(m, load, load.rate)
+    users, requests = load.batch or load.users or 1, load.batch or load.requests or LONG_RUN
+    return serve_closed(m, Lengths.of(load), users, requests, bool(load.batch))
+
+
+def serve_rate(m: Machine, load: Load, rate: float) -> Served:
+    """The load's requests, arriving at this rate."""
+    requests = load.requests or LONG_RUN
+    return serve_open(m, Lengths.of(load), rate, requests, load.arrivals == "poisson")
 
 
 class _Pace(NamedTuple):
