@@ -14,6 +14,7 @@ from tokroof.deployment.setup import Setup
 from tokroof.diagnosis.judge import diagnose
 from tokroof.errors import InputError
 from tokroof.estimates import estimate
+from tokroof.hardware.catalog import load_device
 from tokroof.report.diagnose import diagnose_document
 from tokroof.report.export import to_json
 from tokroof.workload import Load
@@ -219,3 +220,11 @@ def test_what_nobody_said_about_the_server_is_stated_as_assumed(cli):
     assert "bf16 weights (--weights), one GPU (--gpu-count), vLLM (--engine)" in text
     said = "--weights", "fp8", "--tp", 2, "--engine-version", "0.11"
     assert "Assumed" not in cli(*COMMAND, "--tok-s", 100, *said).text
+
+
+def test_the_expected_speed_is_never_past_the_hardwares_limit():
+    rates = {"bandwidth_bytes_s": 21e9, "half_flops": 75e9, "matmul_share": 1}
+    small = dataclasses.replace(load_device("ryzen-7-3700x", 32), **rates)
+    run = results(Point(input_tokens=64, output_tokens=16, users=2, requests=8, tpot_ms=70))
+    result = diagnose("smollm2-135m", small, results=run)
+    assert result.expected_tok_s <= result.limit_tok_s

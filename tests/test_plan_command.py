@@ -97,6 +97,16 @@ def test_headroom_of_less_than_one_user_is_not_claimed(cli):
     assert "25% headroom" in cli("plan", MODEL, "--gpus", "h100", "--users", 4).text
 
 
+def test_a_percentile_of_a_short_trace_is_doubted(cli, tmp_path):
+    path = tmp_path / "short.csv"
+    path.write_text("time,input,output\n" + "".join(f"{n},500,50\n" for n in range(300)))
+    asked = "plan", MODEL, "--trace", path, "--gpus", "h100", "--percentile"
+    assert "p99 rests on the slowest 3 requests" in cli(*asked, 99).text
+    text = cli(*asked, 90).text
+    assert "rests on the slowest" not in text
+    assert "bursts are only in the simulated latencies" in text
+
+
 def test_csv_has_a_row_an_option(cli):
     out = cli("plan", MODEL, "--gpus", "l40s,h100", "--api-price", "0.5", "--csv").out
     rows = list(csv.DictReader(io.StringIO(out)))

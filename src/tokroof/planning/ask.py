@@ -24,6 +24,7 @@ if TYPE_CHECKING:  # these import numpy, which a plan by means does without
 
 DEFAULT_TTFT_S, DEFAULT_TPOT_S = 2.0, 0.05
 _DEFAULT_PROMPT_TOK_S = 500  # a longer prompt is allowed its time at this speed
+_FEW_TAIL = 10  # requests past a percentile
 _LEAST_CONTEXT, _CONTEXT_STEP = 4096, 1024
 
 
@@ -133,6 +134,12 @@ def _stretch(
     context = setup.max_context or _context(model, trace.longest_tokens)
     stretch, too_long = busiest_stretch(trace, context, target.percentile)
     notes += [f"The simulator replayed {stretch.describe()}.", *trace.notes]
+    notes.append("Its bursts are only in the simulated latencies; the others take its mean rate.")
+    if target.percentile and (tail := stretch.requests * (1 - target.percentile / 100)) < _FEW_TAIL:
+        warnings.append(
+            f"p{target.percentile:g} rests on the slowest {plural(max(round(tail), 1), 'request')} "
+            "of this trace; record a longer one."
+        )
     if stretch.requests < trace.requests - too_long:
         notes.append(
             f"That is the busiest stretch of {trace.describe()}. Every figure is for the stretch, "
