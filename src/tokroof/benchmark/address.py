@@ -8,7 +8,12 @@ from urllib.parse import urlsplit
 from tokroof.benchmark.options import ENDPOINTS
 from tokroof.errors import InputError
 
-KEY_VARIABLES = ("TOKROOF_API_KEY", "OPENAI_API_KEY")
+KEY_VARIABLE = "TOKROOF_API_KEY"
+# Many shells hold a real OpenAI key for other tools, so it goes to nobody else's server.
+_OPENAI_VARIABLE = "OPENAI_API_KEY"
+_OPENAI_ORIGINS = re.compile(
+    r"(https?://(localhost|127\.0\.0\.1|\[::1\])|https://api\.openai\.com)(:\d+)?", re.I | re.A
+)
 _EXAMPLE = "write it as http://localhost:8000"
 
 
@@ -35,9 +40,10 @@ class Address:
         return " ".join(text.split())[:300]
 
 
-def _key() -> str:
-    name = next((name for name in KEY_VARIABLES if name in os.environ), None)
-    key = os.environ[name].strip() if name else ""
+def _key(origin: str) -> str:
+    falls_back = KEY_VARIABLE not in os.environ and _OPENAI_ORIGINS.fullmatch(origin)
+    name = _OPENAI_VARIABLE if falls_back else KEY_VARIABLE
+    key = os.environ.get(name, "").strip()
     if not re.fullmatch(r"[!-~]*", key):
         raise InputError(f"{name} holds a space or a character that no key has; set it again.")
     return key
@@ -45,11 +51,12 @@ def _key() -> str:
 
 def parse_address(url: str, endpoint: str | None) -> Address:
     """From a URL with or without its scheme, /v1 and endpoint. No error repeats the URL."""
-    url, key = url.strip(), _key()
-    if re.search("[@?#]", url) or (len(key) >= 8 and key in url):
+    url = url.strip()
+    keys = (os.environ.get(name, "").strip() for name in (KEY_VARIABLE, _OPENAI_VARIABLE))
+    if re.search("[@?#]", url) or any(len(key) >= 8 and key in url for key in keys):
         raise InputError(
             f"The URL is saved with the result, so it takes no password, key or query; {_EXAMPLE} "
-            f"and put any key in {KEY_VARIABLES[0]}.",
+            f"and put any key in {KEY_VARIABLE}.",
             field="url",
         )
     try:
@@ -62,6 +69,7 @@ def parse_address(url: str, endpoint: str | None) -> Address:
     if not valid or host.isdigit() or not url.isprintable() or " " in url or "\\" in url:
         raise InputError(f"That is not a server's URL; {_EXAMPLE}.", field="url")
     origin, path = f"{parts.scheme}://{parts.netloc}", parts.path.rstrip("/")
+    key = _key(origin)
     for name, suffix in ENDPOINTS.items():
         if path.endswith(suffix):
             return Address(origin + path.removesuffix(suffix), endpoint or name, key)

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tokroof.benchmark.address import KEY_VARIABLES
+from tokroof.benchmark.address import KEY_VARIABLE
 from tokroof.benchmark.client import Client
 from tokroof.benchmark.prompts import MIN_WORDS, Ruler, prompt
 from tokroof.benchmark.record import Identity, Timing
@@ -25,7 +25,7 @@ _FIXES = {
     "connection": "Check the URL and that the server is up.",
     "redirect": "Redirects aren't followed; give the final URL.",
     "no_stream": "Check the URL; the API must be OpenAI-compatible, with streaming.",
-    **dict.fromkeys(("http_401", "http_403"), f"Put the server's key in {KEY_VARIABLES[0]}."),
+    **dict.fromkeys(("http_401", "http_403"), f"Put the server's key in {KEY_VARIABLE}."),
     **dict.fromkeys(("http_404", "http_405"), "Check the URL, --model and --endpoint."),
     **dict.fromkeys((*_REJECTED, "http_413"), "Check --input, --output, --model and --endpoint."),
 }

@@ -96,8 +96,9 @@ def bench(
 ) -> BenchResult:
     """Load an OpenAI-compatible server and time its streams.
 
-    The key, if any, is $TOKROOF_API_KEY or else $OPENAI_API_KEY. `progress` gets a line of text
-    ten times a second. Ctrl-C returns what has been measured, with `interrupted` set.
+    The key is $TOKROOF_API_KEY. Without it, $OPENAI_API_KEY goes to this machine or to OpenAI only.
+    `progress` gets a line of text ten times a second. Ctrl-C returns what has been measured, with
+    `interrupted` set.
     """
     options = options or BenchOptions()
     run = _Run(parse_address(url, options.endpoint), options)
