@@ -35,6 +35,14 @@ def test_the_size_limit(tmp_path):
         read_text(tmp_path / "f", 99)
 
 
+@pytest.mark.parametrize("text", ["a\nb\nc", "a\nb\nc\n", "a\r\rc\r"])
+def test_the_line_limit(tmp_path, text):
+    (tmp_path / "f").write_bytes(text.encode())
+    assert len(read_text(tmp_path / "f", limit_lines=3).splitlines()) == 3
+    with pytest.raises(InputError, match="over the limit of 2 lines"):
+        read_text(tmp_path / "f", limit_lines=2)
+
+
 @pytest.mark.parametrize("name", ["no/such", ".", "a\0b", "x" * 5000], ids=lambda name: name[:7])
 def test_a_bad_path_is_refused_in_words(tmp_path, name):
     for use in (read_text, check_writable, lambda path: write_text(path, "")):

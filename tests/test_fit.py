@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import random
 
 import numpy as np
 import pytest
@@ -103,10 +104,56 @@ def test_out_repeats_each_row_and_predicts_it_from_the_question_alone(tmp_path, 
 
 @pytest.mark.parametrize(
     ("row", "words"),
-    [("a,llama-3.1-8b,h100,closed,8,512,256,fast,,", ["line 2", "tpot_ms"]), ("", ["no rows"])],
+    [
+        ("a,llama-3.1-8b,h100,closed,8,512,256,fast,,", ["line 2", "tpot_ms"]),
+        ("Total,,,,16,1024,512,20,,", ["line 2", "totals"]),
+        ("", ["no rows"]),
+    ],
 )
 def test_a_broken_table_is_refused(tmp_path, cli, row, words):
     cli("score", write(tmp_path / "t.csv", row)).refused(*words)
+
+
+@pytest.mark.parametrize(
+    "day", ["2024-05-24", "24.05.2024", "5/24/2024", "45436", "2024-05", "2024"]
+)
+def test_a_date_as_a_spreadsheet_saves_it_gives_that_days_engine(tmp_path, day):
+    path = tmp_path / "t.csv"
+    path.write_text(
+        f"model,gpu,concurrency,input_tokens,output_tokens,date\nllama-2-7b,l4,1,8,8,{day}"
+    )
+    deployment, _ = read_measurements([path], None)[0].question()
+    assert "vllm-v0" in deployment.tags
+
+
+def test_a_negative_length_is_not_answered(tmp_path):
+    result = score(write(tmp_path / "t.csv", "a,llama-3.1-8b,h100,closed,8,-512,256,9,,"))
+    assert "--input is -512" in result.unanswered[0].reason
+
+
+def test_a_damaged_table_is_scored_or_refused(tmp_path, cli):
+    chance = random.Random(7)
+    sound = {
+        "model": "llama-3.1-8b", "gpu": "h100", "engine": "vllm", "engine_version": "", "date": "",
+        "weights": "", "weights_gib": "", "kv_dtype": "", "backend": "", "gpu_count": "", "tp": "",
+        "pp": "", "ep": "", "max_seqs": "", "token_budget": "", "memory_fraction": "", "eager": "",
+        "mode": "", "concurrency": "8", "request_rate": "", "arrivals": "", "requests": "",
+        "input_tokens": "512", "output_tokens": "64", "context_tokens": "", "tpot_ms": "9",
+    }  # fmt: skip
+    cells = [
+        "", "0", "1", "2", "-1", "0.4", "1e6", "1e308", "1e-320", "nan", "#REF!", "1,5", '"', "\n",
+        "open", "static", "offline", "llamacpp", "fp8", "99/99/99", "46000", "\u0663", "../x",
+    ]  # fmt: skip
+    statuses = set()
+    for _ in range(400):
+        row = sound | {key: chance.choice(cells) for key in chance.sample(list(sound), 2)}
+        path = tmp_path / "t.csv"
+        path.write_text(f"{';'.join(row)}\n{';'.join(row.values())}", encoding="utf-8")
+        ran = cli("score", path, *chance.choice([["--json"], ["--csv"], []]))
+        statuses.add(ran.status)
+        if ran.status:
+            ran.refused()
+    assert statuses == {0, 2}
 
 
 def test_the_fit_runs_the_predictors_own_formulas(samples):

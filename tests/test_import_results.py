@@ -285,3 +285,13 @@ def test_damaged_files_are_refused_or_give_sane_points(shared):
                 figures = p.input_tokens, p.output_tokens, p.ttft_ms, p.tpot_ms, p.total_tok_s
                 assert all(figure is None or 0 < figure < math.inf for figure in figures), name
                 assert len(load_of(p)) <= 1
+
+
+@pytest.mark.parametrize(
+    ("piece", "count", "cause"),
+    [("[", 10_000_001, "lists and objects"), ("\x1b", 2_000_001, "colour codes"),
+     ("avg_ts,model_type\n", 10_001, "tables")],
+)  # fmt: skip
+def test_junk_is_refused_by_its_count_before_it_is_parsed(piece, count, cause):
+    with pytest.raises(InputError, match=cause):
+        parse_results(piece * count, "junk")

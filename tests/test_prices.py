@@ -149,3 +149,10 @@ def test_a_damaged_table_is_read_or_refused(own):
         except InputError:
             continue
         assert all(price.usd_per_hour > 0 and date.fromisoformat(price.as_of) for price in prices)
+
+
+@pytest.mark.parametrize("mark", ["Y", "1.0", "TRUE"])
+def test_a_spot_column_keeps_a_price_out_of_on_demand_answers(own, mark):
+    path = own(f"gpu,price,spot\nh100-sxm,1,{mark}\nh100-sxm,3,\n")
+    assert cheapest("h100-sxm", 1, path).usd_per_hour == 3
+    assert cheapest("h100-sxm", 1, path, spot=True).usd_per_hour == 1

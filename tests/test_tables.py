@@ -92,8 +92,30 @@ def test_a_broken_table_names_the_cause(text, cause):
         rows(text)
 
 
-def test_a_spreadsheets_error_cell_is_not_a_comment():
-    assert [row.number("b") for row in rows("a,b\n#N/A,2")] == [2]
+@pytest.mark.parametrize("cell", ["#N/A", "#DIV/0!", "#NAME?", "#####", "#¡DIV/0!", "#ДЕЛ/0!"])
+def test_a_spreadsheets_error_cell_is_not_a_comment(cell):
+    assert [row.number("b") for row in rows(f"a,b\n{cell},2")] == [2]
+
+
+def test_an_error_cell_is_refused_where_a_number_is_needed():
+    with pytest.raises(InputError, match="line 2: a is '#DIV/0!'"):
+        rows("a,b\n#DIV/0!,2")[0].number("a")
+
+
+def test_banners_and_rows_that_are_commented_out_are_passed_over():
+    assert [row.line for row in rows("a,b\n########\n#careful!\n#1,2\n# 1,2\n3,4")] == [6]
+
+
+def test_yes_and_no_are_never_guessed():
+    read = rows("a,b\nx,TRUE\nx,1.0\nx,Y\nx,no\nx,0\nx,\nx,maybe")
+    assert [row.truth("b") for row in read[:-1]] == [True, True, True, False, False, None]
+    with pytest.raises(InputError, match="line 8: b is 'maybe'"):
+        read[-1].truth("b")
+
+
+def test_an_endless_line_is_refused_before_it_is_split():
+    with pytest.raises(InputError, match="over a million letters"):
+        rows("a,b\n" + "," * 2**21)
 
 
 def test_any_text_is_read_or_refused():

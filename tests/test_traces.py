@@ -111,7 +111,7 @@ def test_a_fault_is_named_with_its_row(read, text, words):
 
 def test_too_many_requests_are_refused(read, monkeypatch):
     monkeypatch.setattr(traces, "MAX_REQUESTS", 1)
-    with pytest.raises(InputError, match="line 3: over the limit"):
+    with pytest.raises(InputError, match="over the limit of 1 lines"):
         read(CLEAN)
 
 
@@ -179,3 +179,10 @@ def test_a_damaged_trace_is_read_or_refused(read, seed):
         assert trace.arrival_s.tolist() == sorted(trace.arrival_s)
         assert (trace.cached_tokens < trace.input_tokens).all()
         assert trace.describe()
+
+
+@pytest.mark.parametrize("form", ["[{0},{0},{0}]", "{0} {0} {0}"])
+def test_too_many_objects_on_one_line_are_refused(read, monkeypatch, form):
+    monkeypatch.setattr("tokroof.files.MAX_CONTAINERS", 2)
+    with pytest.raises(InputError, match="over 2 lists and objects"):
+        read(form.format('{"timestamp": 0, "input": 1, "output": 1}'))

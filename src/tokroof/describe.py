@@ -65,14 +65,9 @@ def describe_model(
             f"{context_tokens:,} tokens is past the model's stated limit of {shape.max_context:,}.",
         )
     groups: dict[tuple[str | None, str | None], int] = {}
-    state_bytes = 0
     for group in shape.groups:
         words = _mixer_words(group.mixer), _block_words(group.block)
         groups[words] = groups.get(words, 0) + group.count
-        if isinstance(group.mixer, Recurrent):
-            state_bytes += (
-                group.count * group.mixer.state_elements * (4 if group.mixer.fp32_state else 2)
-            )
     return ModelInfo(
         name=shape.name,
         hub_id=shape.hub_id,
@@ -87,7 +82,7 @@ def describe_model(
         weight_bytes=round(weight_bytes(shape, weight_format(shape.weights)).total),
         context_tokens=context_tokens,
         kv_bytes=shape.kv_bytes(context_tokens),
-        state_bytes=state_bytes,
+        state_bytes=shape.state_bytes(),
         layer_groups=tuple(LayerInfo(count=n, mixer=m, block=b) for (m, b), n in groups.items()),
         warnings=warnings,
     )

@@ -17,6 +17,7 @@ StrPath = str | os.PathLike[str]
 DATA = Path(__file__).parent / "data"
 MAX_TEXT_BYTES = 16 * MIB
 MAX_NESTING = 64
+MAX_CONTAINERS = 10_000_000  # in JSON, where an empty list takes 3 bytes, and 64 in memory
 _BAD_PATH = (OSError, ValueError, RuntimeError)  # the last two: a NUL, and ~ of no user
 
 
@@ -24,7 +25,12 @@ def _reason(error: Exception) -> str:
     return str(getattr(error, "strerror", None) or error).rstrip(".")
 
 
-def decode(data: bytes, name: str) -> str:
+def unreadable(path: StrPath, error: Exception) -> InputError:
+    """The error for a file that can't be opened or read."""
+    return InputError(f"Can't read {path}: {_reason(error)}. Check the path.")
+
+
+def decode(data: bytes | bytearray, name: str) -> str:
     """Text from UTF-8, UTF-16, UTF-32 or Windows-1252 bytes, with `\\n` line ends."""
     head = data[:200]
     if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
@@ -47,8 +53,8 @@ def decode(data: bytes, name: str) -> str:
     raise InputError(f"{name} is not a text file; save it as UTF-8 text.")
 
 
-def read_text(path: StrPath, limit_bytes: int = MAX_TEXT_BYTES) -> str:
-    """A file's text. Past `limit_bytes` it is refused, so a wrong file can't fill the memory."""
+def read_text(path: StrPath, limit_bytes: int = MAX_TEXT_BYTES, limit_lines: int = 0) -> str:
+    """A file's text. Past a limit it is refused, so a wrong file can't fill the memory."""
     data = bytearray()
     try:
         with Path(path).expanduser().open("rb") as file:
@@ -57,10 +63,13 @@ def read_text(path: StrPath, limit_bytes: int = MAX_TEXT_BYTES) -> str:
                 data += chunk
                 oversize = len(data) > limit_bytes
     except _BAD_PATH as error:
-        raise InputError(f"Can't read {path}: {_reason(error)}. Check the path.") from error
+        raise unreadable(path, error) from error
     if oversize:
         raise InputError(f"{path} is over the limit of {show_bytes(limit_bytes)}; is it the file?")
-    return decode(bytes(data), str(path))
+    text = decode(data, str(path))
+    if limit_lines and text.count("\n", 0, -1) >= limit_lines:
+        raise InputError(f"{path} is over the limit of {limit_lines:,} lines; split it.")
+    return text
 
 
 def _check_nesting(value: object, name: str) -> None:
@@ -82,6 +91,12 @@ def _too_deep(name: str) -> InputError:
     return InputError(f"{name} is nested over {MAX_NESTING} levels deep; is it the right file?")
 
 
+def check_containers(text: str, name: str) -> None:
+    """Refuse JSON that would fill the memory, before it is parsed."""
+    if text.count("[") + text.count("{") > MAX_CONTAINERS:
+        raise InputError(f"{name} has over {MAX_CONTAINERS:,} lists and objects; split it.")
+
+
 def parse_json(text: str, name: str) -> Any:
     """JSON, where a bare `Infinity` or `NaN` is allowed, since Python tools write them."""
     try:
@@ -100,7 +115,7 @@ def parse_toml(text: str, name: str) -> dict[str, Any]:
     if any(run[0].count(".") > 8 * MAX_NESTING for run in re.finditer(r"[^,=\n]+", text)):
         raise _too_deep(name)
     try:
-        value = tomllib.loads(text)
+        value = tomllib.loads(text.replace("\xa0", " "))  # as copied from a web page
     except RecursionError as error:
         raise _too_deep(name) from error
     except ValueError as error:

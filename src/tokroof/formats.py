@@ -140,8 +140,7 @@ def _in(model: Model, fmt: WeightFormat) -> WeightBytes:
 
 
 def _norms(model: Model) -> int:
-    parts = sum(g.count * (bool(g.mixer) + bool(g.block)) for g in model.groups)
-    return (parts + 1) * model.hidden
+    return (model.parts + 1) * model.hidden
 
 
 def _in_gguf(model: Model, fmt: WeightFormat) -> WeightBytes:

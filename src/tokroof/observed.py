@@ -6,9 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokroof.benchmark import measurements
-from tokroof.benchmark.measurements import Measurements, Point
-from tokroof.benchmark.record import ServerLoad
+from tokroof.benchmark.measurements import Measurements, Point, Stated
+from tokroof.benchmark.record import LEAST_PREFIX_HIT, ServerLoad
 from tokroof.benchmark.results import read_results
 from tokroof.deployment.args import parse_load, to_args
 from tokroof.deployment.resolve import Deployment, DeviceLike, ModelLike, deploy
@@ -35,7 +34,6 @@ _SETTINGS = (
 )  # fmt: skip
 _SAME_LENGTH = 1.25  # mean lengths vary a little between the levels of one run
 _SAME_MODEL = 1.5  # a GGUF may count a tied embedding twice
-_LEAST_PREFIX_HIT = 0.1  # below this it is a chat template's few tokens
 
 
 @dataclass(frozen=True)
@@ -118,7 +116,7 @@ def observe(
     return Observed(deployment, observations, tuple(notes), tuple(warnings))
 
 
-def _is_other_model(file: measurements.Setup, model: Model) -> bool:
+def _is_other_model(file: Stated, model: Model) -> bool:
     return (
         not 1 / _SAME_MODEL < (file.parameters or model.parameters) / model.parameters < _SAME_MODEL
     )
@@ -140,7 +138,7 @@ def _one_setup(file: Measurements, model: Model, setup: Setup, warnings: list[st
     if len(parts) > 1:
         own = (
             f"{item.name} {getattr(part, item.name)}"
-            for item in dataclasses.fields(measurements.Setup)
+            for item in dataclasses.fields(Stated)
             if getattr(part, item.name) != getattr(file, item.name)
             if item.name not in ("parameters", "weights_gib")
         )
@@ -178,10 +176,9 @@ def _said(file: Measurements, model: Model, device: Device) -> dict[str, Any]:
     if device.kind not in ("unified", "cpu"):
         flags = dict(pair.partition("=")[::2] for pair in (file.flags or "").split())
         experts = flags.get("n_cpu_moe", "")
-        expert_layers = sum(count for count, _ in model.expert_blocks)
         said["cpu_layers"] = max(model.layers - (file.gpu_layers or model.layers), 0) or None
         said["cpu_experts"] = (
-            min(int(experts[:9]) if experts.isdecimal() else 0, expert_layers) or None
+            min(int(experts[:9]) if experts.isdecimal() else 0, model.expert_layers) or None
         )
     return {name: value for name, value in said.items() if value is not None}
 
@@ -283,7 +280,7 @@ def _observation(point: Point) -> Observation:
             if point.batch
             else max((point.requests or 0) - (point.failed or 0), 0) or None,
             arrivals="even" if point.arrivals == "even" else "poisson",
-            prefix_hit=hit if hit >= _LEAST_PREFIX_HIT else 0,
+            prefix_hit=hit if hit >= LEAST_PREFIX_HIT else 0,
         )
     except InputError as error:
         raise InputError(

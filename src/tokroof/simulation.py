@@ -24,7 +24,7 @@ from tokroof.serving.cluster import Moment, Outcome, play
 from tokroof.serving.requests import Requests, draw
 from tokroof.serving.scheduler import Rules
 from tokroof.traces import Trace, read_trace
-from tokroof.units import check_count, check_range, plural, show_number
+from tokroof.units import check_count, check_range, plural, show_number, usd_per_million
 from tokroof.workload import MAX_TOKENS, Load
 
 MAX_REPLICAS = 4096
@@ -163,7 +163,7 @@ def _simulate(
             "Overloaded: the queue was still growing when arrivals stopped, so a longer run "
             f"would wait longer. It served {show_number(summary.requests_per_s)} requests/s."
         )
-    goodput, total_tok_s = summary.goodput_per_s, summary.total_tok_s
+    goodput = summary.goodput_per_s
     usd_per_hour = e.usd_per_hour and e.usd_per_hour * options.replicas
     facts: dict[str, Any] = summary.values() | {name: getattr(e, name) for name in _FROM_ESTIMATE}
     facts.update(requests=count, failed=count - summary.requests)
@@ -178,9 +178,7 @@ def _simulate(
         peak_queued=outcome.peak_queued,
         peak_cache_use=outcome.peak_cache_use,
         usd_per_hour=usd_per_hour,
-        usd_per_million_tokens=usd_per_hour / 3600 / total_tok_s * 1e6
-        if usd_per_hour and total_tok_s
-        else None,
+        usd_per_million_tokens=usd_per_million(usd_per_hour, summary.total_tok_s),
         timeline=outcome.timeline,
         notes=(*notes, *e.notes),
         warnings=tuple(warnings),

@@ -13,8 +13,10 @@ from itertools import chain, islice
 from tokroof.errors import InputError
 
 MAX_TITLE_LINES = 30
+MAX_LINE_LETTERS = 2**20
 _SAMPLED_ROWS = 2000
 _NOT_STATED = {"", "-", "n/a", "#n/a", "na", "null", "none"}
+_YES, _NO = ("1", "true", "yes", "y", "x"), ("0", "false", "no", "n")
 _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ",."}
 # A number that shows its decimal mark: 0,5 or 1.234,5, but neither 1,234 nor the date 24.5.2026.
 _DECIMAL = {
@@ -26,7 +28,7 @@ _DECIMAL = {
     for mark, group in (",.", ".,")
 }
 _DRESSING = re.compile(r"^(?:us)?\$\s?|\s?(?:\$|usd)$|(?<=\d)[\s'\u2019](?=\d{3}(?!\d))", re.I)
-_FORMULA_ERROR = re.compile(r"#(n/a|[a-z/0]+[!?]|#+)", re.I)  # a cell, not a comment
+_FORMULA_ERROR = re.compile(r"#(n/a|\S{1,20}[!?]|#+)", re.I)  # #DIV/0!, in any language
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _SPREADSHEET_DAY_ZERO = datetime.date(1899, 12, 30)
 _NUMERIC_DATE = re.compile(r"(\d{1,4})([-/.]) ?(\d\d?)\2 ?(\d{1,4})(?:[T ,].*)?")
@@ -75,6 +77,13 @@ class Row:
         if not math.isfinite(value):
             raise self.error(f"{column} is {cell[:40]!r}; write a number there.")
         return value
+
+    def truth(self, column: str) -> bool | None:
+        """The cell as yes or no."""
+        cell = self.text(column).lower().removesuffix(".0")
+        if cell and cell not in _YES + _NO:
+            raise self.error(f"{column} is {self.text(column)[:40]!r}; write 0 or 1.")
+        return cell in _YES if cell else None
 
     def _plain(self, cell: str, column: str, whole: bool) -> str:
         """The number without its currency sign and separators, and with a decimal point."""
@@ -180,12 +189,9 @@ class Table:
                 joined = "".join(cells)
                 if joined.endswith("\n#\0"):
                     raise row.error("a quote is opened and never closed; close it.")
-                comment = (
-                    cells[0][:1] == "#" and not _FORMULA_ERROR.fullmatch(cells[0])
-                    if cells
-                    else False
-                )
-                if comment or cells == header or not joined.strip().strip("-:=` "):
+                if cells == header or not joined.strip().strip("-:=` "):
+                    continue
+                if cells[0][:1] == "#" and not (cells[1:] and _FORMULA_ERROR.fullmatch(cells[0])):
                     continue
                 if len(cells) > width and "".join(cells[width:]).strip():
                     raise row.error(
@@ -197,7 +203,12 @@ class Table:
             raise InputError(f"{self.name}, line {line + 1}: {error}; check its quotes.") from error
 
     def _lines(self) -> Iterator[str]:
-        return (match[0] for match in re.finditer(r"[^\n]*\n|[^\n]+", self._text))
+        for match in re.finditer(r"[^\n]+\n?|\n", self._text):
+            if len(line := match[0]) > MAX_LINE_LETTERS:
+                raise InputError(
+                    f"{self.name} has a line of over a million letters; is it a table?"
+                )
+            yield line
 
     def _find_header(self, needs: Sequence[Collection[str]]) -> tuple[int, str, list[str]]:
         missing = list(needs)

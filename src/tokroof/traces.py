@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokroof.errors import InputError
-from tokroof.files import StrPath, parse_json, read_text
+from tokroof.files import StrPath, check_containers, parse_json, read_text
 from tokroof.tables import Row, Table, column_key
 from tokroof.units import MIB, check_count, check_range, plural, show_ms, show_number
 from tokroof.workload import MAX_REQUESTS, MAX_TOKENS, MAX_USERS, Load
@@ -126,6 +126,7 @@ class _Object:
 
 def _objects(text: str, name: str, start: int) -> Iterator[_Object]:
     """The objects of a JSON array or of JSON Lines, from this place in the text."""
+    check_containers(text, name)
     if text[start] == "[":
         items = parse_json("\n" * text.count("\n", 0, start) + text[start:].rstrip("`\n "), name)
         yield from (_Object(f"{name}, item {i}", item) for i, item in enumerate(items, start=1))
@@ -257,7 +258,8 @@ def read_trace(
     check_range("prefix_hit", prefix_hit, 0, 1)
     values, hashes, days, first_kind = array("d"), [], dict[str, float](), ""
     skipped, optional = 0, None
-    for row, columns in _rows(read_text(path, MAX_TRACE_BYTES), str(path)):
+    # A request takes a line or a JSON object, so the limits on those also limit the requests.
+    for row, columns in _rows(read_text(path, MAX_TRACE_BYTES, MAX_REQUESTS), str(path)):
         time, kind = _time(row, columns[0], days)
         if kind != (first_kind := first_kind or kind):
             raise row.error(f"{columns[0]} is {kind}, and {first_kind} above; write all alike.")
@@ -271,8 +273,6 @@ def read_trace(
         cached = _tokens(row, optional[0]) if optional[0] and row.text(optional[0]) else 0
         values.extend((time, *lengths, cached))
         hashes.append(_hashes(row) if optional[1] else _NO_HASHES)
-        if len(hashes) > MAX_REQUESTS:
-            raise row.error(f"over the limit of {MAX_REQUESTS:,} requests; split the file.")
     if not hashes:
         raise InputError(f"{path} has no request with output tokens; add a row for each.")
 

@@ -98,6 +98,11 @@ def parse_gigabytes(text: str, field: str) -> float:
     return _parse(text, field, scales, "24 or 24GB")
 
 
+def usd_per_million(usd_per_hour: float | None, tok_s: float) -> float | None:
+    """The cost of a million tokens, where there is a price and a speed."""
+    return usd_per_hour / 3600 / tok_s * 1e6 if usd_per_hour and tok_s else None
+
+
 def show_number(value: float) -> str:
     """Three significant digits, without an exponent."""
     if value == 0 or not math.isfinite(value):

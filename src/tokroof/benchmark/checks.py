@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from tokroof.benchmark.options import BenchOptions
-from tokroof.benchmark.record import Level, Timing, describe_load
+from tokroof.benchmark.record import LEAST_PREFIX_HIT, Level, Timing, describe_load
 from tokroof.units import plural, show_number
 
 _BUSY_CPU = 0.85
 _LAG_MS = 5
-_PREFIX_HIT = 0.1  # below this it is a chat template's few tokens
 _INSTANT_TPOT_S = 5e-5
 
 
@@ -58,7 +57,7 @@ def _about_level(level: Level) -> Iterator[str]:
         yield "requests in flight were dropped, so total tok/s is too low."
     elif level.users and level.requests < level.users:
         yield f"only {plural(level.requests, 'request')} ran; raise --requests to reach that load."
-    if (level.prefix_hit or 0) >= _PREFIX_HIT:
+    if (level.prefix_hit or 0) >= LEAST_PREFIX_HIT:
         yield (
             f"the prefix cache served {level.prefix_hit:.0%} of the prompt tokens, so TTFT is "
             "low. Try a longer --input or --endpoint completions."

@@ -7,7 +7,7 @@ from tokroof.benchmark.record import ServerLoad
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setup:
+class Stated:
     """What a file says of the server, in the file's own words."""
 
     model: str | None = None  # a served name, a file's name or a label; not always a hub id
@@ -44,11 +44,11 @@ class Point(ServerLoad):
     tpot_ms: float | None = None
     total_tok_s: float | None = None
     prefix_hit: float | None = None
-    setup: Setup = Setup()
+    setup: Stated = Stated()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Measurements(Setup):
+class Measurements(Stated):
     """A file's points. A setting on which they differ is None here: see each point's `setup`."""
 
     tool: str
@@ -57,7 +57,7 @@ class Measurements(Setup):
 
     def split(self) -> tuple["Measurements", ...]:
         """One for each set-up, in the file's order. Take one before comparing with a prediction."""
-        groups: dict[Setup, list[Point]] = {}
+        groups: dict[Stated, list[Point]] = {}
         for point in self.points:
             groups.setdefault(point.setup, []).append(point)
         warnings = [warning for warning in self.warnings if not warning.startswith(_MIXED)]
@@ -70,7 +70,7 @@ _MIXED = "These results mix"
 def gather(tool: str, points: Sequence[Point], warnings: Sequence[str]) -> Measurements:
     """Points with the settings that they share, and a warning if they don't share all."""
     setups = {point.setup for point in points}
-    values = {item.name: {getattr(setup, item.name) for setup in setups} for item in fields(Setup)}
+    values = {item.name: {getattr(setup, item.name) for setup in setups} for item in fields(Stated)}
     if differing := [name for name, seen in values.items() if len(seen) > 1]:
         warnings = [*warnings, f"{_MIXED} {len(setups)} set-ups, by {', '.join(differing)}."]
     shared = {name: seen.pop() for name, seen in values.items() if len(seen) == 1}

@@ -8,6 +8,7 @@ from tokroof.units import plural
 
 FORMAT = "tokroof-bench"
 FORMAT_VERSION = 1
+LEAST_PREFIX_HIT = 0.1  # below this it is a chat template's few tokens
 
 
 @dataclass(slots=True)

@@ -9,12 +9,13 @@ from tokroof.benchmark.importers.fields import Fields, Findings
 from tokroof.benchmark.measurements import Measurements, gather
 from tokroof.benchmark.record import FORMAT
 from tokroof.errors import InputError
-from tokroof.files import MAX_TEXT_BYTES, StrPath, read_text
+from tokroof.files import MAX_TEXT_BYTES, StrPath, check_containers, read_text
 from tokroof.units import MIB, show_bytes
 
 MAX_FILE_BYTES = 256 * MIB  # guidellm keeps every prompt and reply
 MAX_OBJECTS = 200_000
 MAX_LINES = 500_000
+MAX_COLOUR_CODES = 2_000_000
 MAX_LINE_LENGTH = 20_000  # a longer one's start is a progress bar or a prompt, and is passed over
 
 _ANSI = re.compile(r"\x1b(?:\[[0-?]{0,30}[ -/]{0,3}[@-~]|\][^\x07\x1b\n]{0,300}(?:\x07|\x1b\\))")
@@ -71,6 +72,9 @@ def parse_results(text: str, name: str) -> Measurements:
     """Every result in a text: a file's content, or blocks pasted from a terminal or a log."""
     if len(text) > MAX_FILE_BYTES:
         raise InputError(f"{name} is over the limit of {show_bytes(MAX_FILE_BYTES)}; split it.")
+    if text.count("\x1b") > MAX_COLOUR_CODES:
+        raise InputError(f"{name} has over {MAX_COLOUR_CODES:,} colour codes; cut it down.")
+    check_containers(text, name)
     found = Findings(name)
     text = _ANSI.sub("", text).replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
     rest, broken = _read_objects(text.removeprefix("\ufeff"), found)

@@ -1,5 +1,6 @@
 """Reading measurement tables, with what was asked kept apart from what was measured."""
 
+import contextlib
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -18,15 +19,11 @@ from tokroof.workload import Load
 
 # A table's column, and the field of an estimate that predicts it.
 METRICS = {"ttft_ms": "ttft_ms", "tpot_ms": "tpot_ms", "output_tok_s": "total_tok_s"}
-MAX_TABLE_BYTES = 64 * MIB
+MAX_TABLE_BYTES, MAX_TABLE_LINES = 64 * MIB, 100_000
 _MEASURED = (*METRICS, "ttft_p99_ms", "tpot_p99_ms")
 _NEEDS = [("model", "config"), ("gpu",), ("input_tokens",), ("output_tokens",)]
-_TEXTS = {
-    "engine": "engine", "engine_version": "engine_version", "date": "engine_date",
-    "backend": "backend", "weights": "weights", "kv_dtype": "kv_dtype",
-}  # fmt: skip
+_TEXTS = ("engine", "engine_version", "backend", "weights", "kv_dtype")
 _COUNTS = ("gpu_count", "tp", "pp", "ep", "max_seqs", "token_budget")
-_TRUTHS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
 @dataclass(frozen=True)
@@ -48,13 +45,14 @@ class Measurement:
     def question(self) -> tuple[Deployment, Load]:
         """What was run. It raises `InputError` where the row can't be answered."""
         row = self.row
-        choices: dict[str, Any] = {field: row.text(name) or None for name, field in _TEXTS.items()}
+        choices: dict[str, Any] = {name: row.text(name) or None for name in _TEXTS}
         choices |= {name: count(row, name) for name in _COUNTS}
         setup = Setup(
+            engine_date=_date(row),
             weights_gib=row.number("weights_gib"),
             memory_fraction=row.number("memory_fraction"),
-            flash_attention=_truth(row, "flash_attention"),
-            eager=bool(_truth(row, "eager")),
+            flash_attention=row.truth("flash_attention"),
+            eager=bool(row.truth("eager")),
             **choices,
         )
         return deploy(self.models.find(row), row.text("gpu"), setup), self._load()
@@ -85,8 +83,8 @@ class Measurement:
                 "it lacks its lengths, or its concurrency, requests or rate; fill them."
             )
         return Load(
-            input_tokens=max(lengths[0], 1),  # llama-bench writes 0 for its one start token
-            output_tokens=max(lengths[1], 1),
+            input_tokens=lengths[0] or 1,  # llama-bench writes 0 for its one start token
+            output_tokens=lengths[1] or 1,
             context_tokens=count(row, "context_tokens") or 0,
             **kinds[self.mode],
         )
@@ -114,11 +112,12 @@ def count(row: Row, column: str) -> int | None:
     return None if value is None else round(value)
 
 
-def _truth(row: Row, column: str) -> bool | None:
-    text = row.text(column).lower().removesuffix(".0")
-    if text and text not in _TRUTHS:
-        raise row.error(f"{column} is {text!r}; write 0 or 1.")
-    return _TRUTHS.get(text)
+def _date(row: Row) -> str | None:
+    """A day however it is written. Anything else, such as a year or a month, stays as it is."""
+    with contextlib.suppress(InputError):
+        if day := row.date("date"):
+            return day.isoformat()
+    return row.text("date") or None
 
 
 def table_files(paths: Iterable[StrPath]) -> list[Path]:
@@ -137,7 +136,9 @@ def read_measurements(paths: Iterable[StrPath], configs: StrPath | None) -> list
     models = ModelFolder(configs)
     rows = []
     for path in table_files(paths):
-        for row in Table(read_text(path, MAX_TABLE_BYTES), str(path), _NEEDS):
+        for row in Table(read_text(path, MAX_TABLE_BYTES, MAX_TABLE_LINES), str(path), _NEEDS):
+            if not any(map(row.text, ("model", "config", "gpu"))):
+                raise row.error("it names no model or GPU; remove a row of totals or units.")
             measured = {
                 name: value for name in _MEASURED if (value := row.number(name)) is not None
             }

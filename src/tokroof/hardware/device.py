@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+MAX_GPUS = 1024  # in a replica or an instance
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Device:

@@ -241,7 +241,7 @@ def read_device(path: StrPath, memory_gb: float | None = None) -> Device:
     """The device in a TOML file."""
     name = os.fspath(path)
     try:
-        document = parse_toml(read_text(path, MAX_BYTES).replace("\xa0", " "), name)
+        document = parse_toml(read_text(path, MAX_BYTES), name)
     except InputError as error:
         raise InputError(str(error), field="gpu") from error
     try:

@@ -6,7 +6,7 @@ from tokroof.display import Displayed
 from tokroof.errors import InputError, did_you_mean
 from tokroof.files import StrPath
 from tokroof.hardware.catalog import all_devices, load_device
-from tokroof.hardware.device import Device
+from tokroof.hardware.device import MAX_GPUS, Device
 from tokroof.hardware.names import match, specs
 from tokroof.hardware.prices import Price, cheapest, load_prices, stale_note
 from tokroof.units import check_count
@@ -75,7 +75,7 @@ def list_prices(
     prices: StrPath | None = None,
 ) -> PriceList:
     """The instances with at least `gpu_count` of these GPUs. `spot` adds spot instances."""
-    check_count("gpu_count", gpu_count, 1, 1024)
+    check_count("gpu_count", gpu_count, 1, MAX_GPUS)
     every = load_prices(prices)
     providers = sorted({price.provider for price in every})
     if provider is not None and provider.strip().lower() not in providers:

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from tokroof.errors import InputError
 from tokroof.files import read_text
+from tokroof.hardware.device import MAX_GPUS
 from tokroof.hardware.names import match, suggestions
 from tokroof.hardware.price import Price
 from tokroof.tables import Row, Table, column_key
 
-MAX_ROWS = 100_000
-MAX_GPUS = 1024
+MAX_LINES = 100_000
 USD_RANGE = (0.0001, 100_000)
 
 _COLUMNS = {
@@ -23,7 +23,6 @@ _COLUMNS = {
     "region": ("region", "location"),
 }
 _KINDS = {"": "on-demand", "ondemand": "on-demand", "spot": "spot", "preemptible": "spot"}
-_YES = ("true", "yes", "1", "x")
 
 
 def _cell(row: Row, field: str) -> str:
@@ -61,23 +60,20 @@ def _price(row: Row, saved: date) -> Price:
         gpu=gpu,
         gpu_count=gpu_count,
         usd_per_hour=usd,
-        kind="spot" if row.text("spot").lower() in _YES else kind,
+        kind="spot" if row.truth("spot") else kind,
         region=_cell(row, "region"),
         as_of=(row.date(_column(row, "as_of")) or saved).isoformat(),
-        marketplace=row.text("marketplace").lower() in _YES,
+        marketplace=bool(row.truth("marketplace")),
         source="own table",
     )
 
 
 def read_prices(path: Path) -> list[Price]:
     """The rows of a CSV file. A row with no date takes the day on which the file was saved."""
-    table = Table(read_text(path), str(path), [_COLUMNS["gpu"], _COLUMNS["usd_per_hour"]])
+    text = read_text(path, limit_lines=MAX_LINES)
+    table = Table(text, str(path), [_COLUMNS["gpu"], _COLUMNS["usd_per_hour"]])
     saved = date.fromtimestamp(path.expanduser().stat().st_mtime)
-    prices: list[Price] = []
-    for row in table:
-        if len(prices) == MAX_ROWS:
-            raise InputError(f"{path} has over {MAX_ROWS:,} prices; keep those that you need.")
-        prices.append(_price(row, saved))
+    prices = [_price(row, saved) for row in table]
     if not prices:
         raise InputError(f"{path} has no prices; add a row such as h100-sxm,2.49 under its header.")
     return prices

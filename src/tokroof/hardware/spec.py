@@ -77,6 +77,7 @@ def build_device(
         return spec[key] * scale if key in spec else None
 
     tflops = spec.get("tflops") or spec["measured_tflops"]
+    share = spec.get("measured_tflops", 0) / tflops
     measured_bytes_s = scaled("measured_gb_s", 1e9 / ACHIEVED_BANDWIDTH_SHARE)
     return Device(
         slug=spec["slug"],
@@ -105,7 +106,7 @@ def build_device(
         mesh=spec.get("mesh", False),
         tdp_w=spec.get("tdp_w"),
         price_usd=spec.get("price_usd"),
-        matmul_share=scaled("measured_tflops", 1 / tflops) or spec.get("matmul_share"),
+        matmul_share=share or spec.get("matmul_share"),
         grade=spec.get("grade", "measured" if measured_bytes_s else "user-described"),
         sources=spec.get("sources", ""),
         unverified=tuple(spec.get("unverified", ())),

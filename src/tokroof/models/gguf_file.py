@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokroof.errors import InputError
+from tokroof.files import unreadable
 from tokroof.models.gguf_header import MAGIC, MAX_TENSORS, Header, read_header
 from tokroof.models.gguf_shape import read_gguf
 from tokroof.models.shape import Model
@@ -67,8 +68,7 @@ def local_gguf(path: Path) -> Model:
         except InputError:
             raise
         except (OSError, ValueError) as error:
-            reason = getattr(error, "strerror", None) or error
-            raise InputError(f"Can't read {part}: {reason}. Check the path.") from error
+            raise unreadable(part, error) from error
         if size < found.file_bytes:
             raise InputError(f"{part} is cut short in its tensors; download it again.")
         return found

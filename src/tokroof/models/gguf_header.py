@@ -20,19 +20,7 @@ MAX_KEYS = 20_000
 MAX_ENTRIES = 4_000_000  # in the arrays read; the largest vocabularies have 0.8 million with merges
 _MAX_KEPT_TEXT = 1024
 _LEAST_READ, _MOST_READ = MIB // 4, 4 * MIB
-_SCALARS = {
-    0: "B",
-    1: "b",
-    2: "H",
-    3: "h",
-    4: "I",
-    5: "i",
-    6: "f",
-    7: "?",
-    10: "Q",
-    11: "q",
-    12: "d",
-}
+_SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}  # as `struct` codes
 _STRING, _ARRAY = 8, 9
 
 ReadRange = Callable[[int, int], bytes]  # from an offset, at most so many bytes

@@ -134,6 +134,15 @@ class Model:
         return [(g.count, g.block) for g in self.groups if isinstance(g.block, Experts)]
 
     @property
+    def expert_layers(self) -> int:
+        return sum(count for count, _ in self.expert_blocks)
+
+    @property
+    def parts(self) -> int:
+        """How many mixers and feed-forward blocks it has."""
+        return sum(g.count * (bool(g.mixer) + bool(g.block)) for g in self.groups)
+
+    @property
     def parameters(self) -> int:
         """Unique parameters of the text decoder."""
         parts = (
@@ -164,6 +173,14 @@ class Model:
         groups = self.groups
         return sum(
             g.count * g.mixer.state_elements for g in groups if isinstance(g.mixer, Recurrent)
+        )
+
+    def state_bytes(self, *, fp32: bool = False) -> int:
+        """That state's size: 16 bits an element, unless the checkpoint or `fp32` asks for 32."""
+        return sum(
+            g.count * g.mixer.state_elements * (4 if fp32 or g.mixer.fp32_state else 2)
+            for g in self.groups
+            if isinstance(g.mixer, Recurrent)
         )
 
     def kv_bytes(self, context_tokens: float, element_bytes: float = 2) -> int:

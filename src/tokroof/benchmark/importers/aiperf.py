@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from tokroof.benchmark.importers.fields import Fields, Findings, offered_load
-from tokroof.benchmark.measurements import Point, Setup
+from tokroof.benchmark.measurements import Point, Stated
 
 _MS_PER_UNIT = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3}
 _CSV_NAMES = {"overall_usage_prompt_cache_read_%": "overall_usage_prompt_cache_read_pct"}
@@ -58,7 +58,7 @@ def read_json(run: Fields, found: Findings) -> None:
         tpot_ms=_ms(run, "inter_token_latency"),
         total_tok_s=run.need("output_token_throughput.avg"),
         prefix_hit=None if cached_percent is None else cached_percent / 100,
-        setup=Setup(model=", ".join(models) or None),
+        setup=Stated(model=", ".join(models) or None),
     )
     found.add("aiperf", point)
 

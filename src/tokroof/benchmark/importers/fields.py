@@ -11,6 +11,7 @@ from tokroof.errors import InputError
 from tokroof.tables import Table, column_key
 
 MAX_POINTS = 10_000
+_MAX_COLUMNS = 200
 _NOT_STATED = {"", "none", "null", "n/a", "not set", "not"}
 _GROUPED = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 
@@ -109,8 +110,6 @@ class Findings:
         if point.users and point.requests and point.requests < point.users:
             point = replace(point, users=point.requests)  # no more were ever in flight
         self.points.append(point)
-        if point.failed:
-            self.warnings.append("Some requests failed; the speeds are those of the others.")
         if (point.prefix_hit or 0) > 1:
             raise InputError(
                 f"{self.name} has more cached tokens than prompt tokens; is it edited?"
@@ -123,13 +122,15 @@ class Findings:
     def tables(self, text: str, needs: tuple[str, ...]) -> Iterator[Table]:
         """Each delimited table, from a line that names these columns to the next such."""
         lines = text.split("\n")
-        keys = set(map(column_key, needs))
+        keys, words = set(map(column_key, needs)), "_".join(needs).split("_")
         starts = [
             index
-            for index, line in enumerate(lines)
-            if needs[0][:3] in line.lower()  # a cheap test first
-            and keys <= set(map(column_key, re.split(r"[,;\t|]", line)))
+            for index, line in enumerate(map(str.lower, lines))
+            if words[0] in line and all(word in line for word in words)  # a cheap test first
+            if keys <= set(map(column_key, re.split(r"[,;\t|]", line, maxsplit=_MAX_COLUMNS)))
         ]
+        if len(starts) > MAX_POINTS:
+            raise InputError(f"{self.name} holds over {MAX_POINTS:,} tables; split it.")
         for start, end in zip(starts, [*starts[1:], None], strict=False):
             name = f"{self.name} (the table from line {start + 1})" if start else self.name
             yield Table("\n".join(lines[start:end]), name, [[column] for column in needs])

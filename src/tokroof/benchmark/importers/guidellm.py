@@ -4,7 +4,7 @@ from statistics import fmean
 from typing import Any
 
 from tokroof.benchmark.importers.fields import Fields, Findings, offered_load
-from tokroof.benchmark.measurements import Point, Setup
+from tokroof.benchmark.measurements import Point, Stated
 
 
 def _load(run: Fields, found: Findings) -> dict[str, Any]:
@@ -47,7 +47,7 @@ def _point(run: Fields, found: Findings, model: str | None) -> Point | None:
         tpot_ms=tpot_ms,
         total_tok_s=metrics.positive("output_tokens_per_second.successful.mean"),
         prefix_hit=prefix_hit,
-        setup=Setup(model=run.text("config.backend.model", "worker.backend_model") or model),
+        setup=Stated(model=run.text("config.backend.model", "worker.backend_model") or model),
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tokroof.benchmark.importers.fields import Fields, Findings
-from tokroof.benchmark.measurements import Point, Setup
+from tokroof.benchmark.measurements import Point, Stated
 from tokroof.tables import column_key
 from tokroof.units import GIB, MIB
 
@@ -47,7 +47,7 @@ def _weights(label: str) -> str | None:
     return f"{match[1]}_{match[2][0]}" if graded else _type_name(match[1])
 
 
-def _setup(row: Fields) -> Setup:
+def _setup(row: Fields) -> Stated:
     label = row.text("model_type") or ""
     # -1 leaves the number of layers to llama.cpp.
     layers = None if row.text("n_gpu_layers") == "-1" else row.count("n_gpu_layers")
@@ -65,7 +65,7 @@ def _setup(row: Fields) -> Setup:
     build, size = row.count("build_number") or 0, row.positive("model_size")
     flash = (row.text("flash_attn") or "").lower().removesuffix(".0")
     flags = " ".join(f"{key}={value}" for key in _OTHER_FLAGS if (value := row.text(key)))
-    return Setup(
+    return Stated(
         model=re.split(r"[/\\]", row.text("model_filename") or label)[-1] or None,
         parameters=row.positive("model_n_params"),
         engine="llamacpp",
@@ -114,7 +114,7 @@ def _read_batched(row: Fields, found: Findings) -> None:
         ttft_ms=1e3 * prefill_s,
         tpot_ms=1e3 * step_s,
         total_tok_s=batch * generated / (prefill_s + generated * step_s),
-        setup=Setup(engine="llamacpp"),
+        setup=Stated(engine="llamacpp"),
     )
     found.add("llama-batched-bench", point)
 
@@ -133,6 +133,10 @@ def _as_json(row: Fields) -> Fields:
     return Fields(data, row.where)
 
 
+def _may_be_titles(line: str) -> bool:
+    return "t/s" in line and ("test" in line or "tg" in line)
+
+
 def _is_row(cells: list[str], titles: list[str]) -> bool:
     """Logs and other tables have bars too."""
     if "test" in titles:
@@ -146,7 +150,7 @@ def _markdown_rows(text: str, found: Findings) -> Iterator[Fields]:
     gpus: dict[str, str] = {}
     for number, line in enumerate(text.split("\n"), start=1):
         *cells, after = map(str.strip, line.split("|"))
-        keys = [column_key(cell) for cell in cells] if "t/s" in line.lower() else []
+        keys = [column_key(cell) for cell in cells] if _may_be_titles(line.lower()) else []
         if {"model", "test", "ts"} <= set(keys) or {"pp", "tg", "b", "stgts"} <= set(keys):
             titles = keys[keys.index("model" if "model" in keys else "pp") :]
             if titles.count("ts") > 1:  # the tensor split's title is also `ts`

@@ -3,7 +3,7 @@
 import re
 
 from tokroof.benchmark.importers.fields import Fields, Findings
-from tokroof.benchmark.measurements import Point, Setup
+from tokroof.benchmark.measurements import Point, Stated
 
 _LINE = re.compile(r"((?:prompt )?eval (?:count|duration|rate)) ?: ?(\S+)")
 _COMMAND = re.compile(r"\bollama run (?:--verbose )?(\w\S{0,200})")
@@ -39,7 +39,7 @@ def _add(run: Fields, found: Findings) -> None:
         ttft_ms=1e3 * prefill_s if inputs and prefill_s else None,
         tpot_ms=1e3 * decode_s / outputs if outputs > 1 else None,
         total_tok_s=outputs / (decode_s + (prefill_s or 0)),
-        setup=Setup(model=run.text("model"), engine="ollama"),
+        setup=Stated(model=run.text("model"), engine="ollama"),
     )
     found.add("ollama", point)
 

@@ -1,7 +1,7 @@
 """`tokroof bench`, from `--out` or `--json`."""
 
 from tokroof.benchmark.importers.fields import Fields, Findings
-from tokroof.benchmark.measurements import Point, Setup
+from tokroof.benchmark.measurements import Point, Stated
 from tokroof.benchmark.record import FORMAT_VERSION
 
 
@@ -9,7 +9,7 @@ def read_json(run: Fields, found: Findings) -> None:
     """A point for each level."""
     if (version := run.need("format_version")) > FORMAT_VERSION:
         raise run.error(f"its format is version {version:g}; upgrade tokroof to read it.")
-    setup = Setup(
+    setup = Stated(
         model=run.text("model"),
         engine=run.text("engine"),
         engine_version=run.text("engine_version"),
@@ -21,7 +21,7 @@ def read_json(run: Fields, found: Findings) -> None:
         found.add("tokroof", _point(level, setup) if level.positive("output_tokens") else None)
 
 
-def _point(level: Fields, setup: Setup) -> Point:
+def _point(level: Fields, setup: Stated) -> Point:
     rate = level.positive("rate")
     whole = level.text("stopped") != "interrupt"  # or the tokens of dropped requests are missing
     return Point(

@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from tokroof.benchmark.importers.fields import Fields, Findings, offered_load
-from tokroof.benchmark.measurements import Point, Setup
+from tokroof.benchmark.measurements import Point, Stated
 
 # The printed labels, and the JSON keys that they stand for.
 _LABELS = {
@@ -43,7 +43,7 @@ def read_text(text: str, found: Findings) -> None:
     run = found.at_line({}, 1)
     for number, line in enumerate(text.split("\n"), start=1):
         lower = " ".join(line.lower().split())
-        match = _LINE.search(lower)
+        match = _LINE.search(lower) if ":" in lower else None
         key = _LABELS[match[1]] if match else None
         model = _MODEL.search(line) if "namespace(" in lower else None
         # Settings come before a block's figures, so one after them starts the next block.
@@ -72,14 +72,14 @@ def _load(run: Fields, found: Findings, requests: int, in_flight: float | None) 
     return offered_load(found, None if rate == math.inf else rate, cap, in_flight, arrivals)
 
 
-def _setup(run: Fields) -> Setup:
+def _setup(run: Fields) -> Stated:
     server = run.at("server_info")  # SGLang's client asks an SGLang server for its arguments
     if not server.get("model_path"):
-        return Setup(model=run.text("model_id"))
+        return Stated(model=run.text("model_id"))
     kv_dtype = server.text("kv_cache_dtype")
     budget = server.get("chunked_prefill_size")
     gpus = (server.count("tp_size") or 0) * (server.count("pp_size") or 1)
-    return Setup(
+    return Stated(
         model=server.text("model_path"),
         engine="sglang",
         engine_version=server.text("version"),
