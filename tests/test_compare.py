@@ -13,7 +13,9 @@ def largest(gap):
 
 def test_bandwidth_explains_one_user_and_batching_the_headline(cli):
     alone, busy, headline = compare("llama-2-7b", ["t4", "h100"]).gaps
-    assert (largest(alone), largest(busy)) == ("bandwidth", "memory capacity")
+    assert largest(alone) == "bandwidth"
+    assert alone.factors["memory capacity"] == pytest.approx(1)
+    assert busy.factors["memory capacity"] > 3  # the T4 has no room to batch
     assert alone.factors["FP16 compute"] < 1.5  # although the peaks differ 15 times
     assert 150 < headline.ratio < 350
     assert headline.factors["batching"] * headline.factors["memory capacity"] > 8

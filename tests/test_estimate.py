@@ -342,3 +342,34 @@ def test_bad_input_gets_one_line_with_the_cause(cli, flags, words):
 def test_the_library_refuses_what_the_command_line_does(users):
     with pytest.raises(InputError, match="--users"):
         Load(users=users)
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("llama-3.1-70b --gpu 3060 --cpu-layers 75", "of system memory"),
+        ("llama-3.1-8b --gpu 4090 --engine ollama", "usually Q4_K_M"),
+        ("llama-3.1-8b --gpu h100 --weights-gib 0.5", "check --weights"),
+        ("llama-3.1-8b --gpu h100 --gpu-count 8 --tp 2", "one replica"),
+        ("llama-3.1-8b --gpu h100 --rate 10000/s", "10,000 requests/s"),
+        ("qwen3.6-35b-a3b --gpu rx-6900-xt --cpu-layers 40", "of system memory"),
+    ],
+)
+def test_what_a_user_may_not_expect_is_said(cli, line, words):
+    assert words in cli("estimate", *line.split()).text
+
+
+def test_experts_that_stay_in_mxfp4_need_its_kernels_whatever_the_rest_is(cli):
+    ran = cli("estimate", "gpt-oss-20b", "--gpu", "t4", "--tp", "2", "--weights", "fp16")
+    ran.refused("mxfp4", "llamacpp")
+
+
+def test_a_reply_shorter_than_the_draft_still_takes_a_whole_step():
+    load, setup = Load(output_tokens=2), Setup(draft="heads", draft_tokens=8.0, acceptance=1)
+    drafted = estimate("llama-3.1-8b", "h100", load, setup)
+    assert drafted.tpot_ms > estimate("llama-3.1-8b", "h100", load, Setup(gpu_count=1.0)).tpot_ms
+
+
+def test_the_working_of_an_offloaded_model_counts_only_the_gpus_part():
+    result = estimate("llama-3.1-8b", "rtx-3060", setup=Setup(cpu_layers=16))
+    assert explain(result).decode.bytes == pytest.approx(6.98e9 + 1.05e9, rel=0.01)

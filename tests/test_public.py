@@ -10,7 +10,6 @@ import typing
 from pathlib import Path
 
 import click
-import pytest
 
 import tokroof
 from tokroof.cli.app import COMMANDS, app
@@ -67,7 +66,8 @@ def test_no_submodule_hides_an_exported_name():
 def test_an_estimate_imports_no_heavy_library():
     code = (
         "import sys; from tokroof.cli.app import run; run('estimate qwen3-8b --gpu l4'.split());"
-        "sys.exit(str({'numpy', 'scipy', 'aiohttp', 'plotly', 'huggingface_hub'} & set(sys.modules)))"
+        "heavy = {'numpy', 'scipy', 'aiohttp', 'plotly', 'huggingface_hub'};"
+        "sys.exit(str(heavy & set(sys.modules)))"
     )
     assert (
         subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr.strip()

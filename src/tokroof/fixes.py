@@ -13,12 +13,6 @@ from tokroof.predict import Estimate, Fix, predict
 from tokroof.units import GIB, plural
 
 _SHORTEST_CONTEXT = 256
-_SMALLER_WEIGHTS = {
-    "llamacpp": ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q3_K_M", "Q2_K"),
-    "mlx": ("mlx-8bit", "mlx-6bit", "mlx-4bit", "mlx-3bit"),
-    "transformers": ("bf16", "bnb-int8", "nf4"),
-}
-_SMALLER_SERVER_WEIGHTS = ("bf16", "fp8", "awq", "gptq")
 _NO_CHANGE = Setup()
 _SETUP_FIELDS = [field.name for field in dataclasses.fields(Setup)]
 
@@ -47,11 +41,9 @@ def find_fixes(result: Estimate) -> tuple[Fix, ...]:
     """The smallest change of each kind that fits, and narrower weights with a second change."""
     d = result.deployment
     formats = [
-        name
-        for name in _SMALLER_WEIGHTS.get(d.engine.name, _SMALLER_SERVER_WEIGHTS)
-        if weight_format(name).bits < d.weights.bits
+        name for name in ("bf16", *d.engine.narrower) if weight_format(name).bits < d.weights.bits
     ]
-    caches = ("q8_0", "q4_0") if d.engine.name == "llamacpp" else ("fp8",) * d.engine.server
+    caches = d.engine.small_caches
     doublings = (count for count in (2, 4, NODE_GPUS, 16, 32, 64) if count > d.layout.gpus)
     counts = list(doublings) if d.device.link != "none" else []
     sizes = [gb for gb in d.device.memory_options_gb if gb > (d.device.memory_gb or 0)]
@@ -102,7 +94,7 @@ def _narrower(
 def _offloads(d: Deployment) -> Iterator[tuple[str, Setup]]:
     if d.engine.name != "llamacpp" or d.device.kind in ("unified", "cpu"):
         return
-    for count in range(1, sum(count for count, _ in d.model.expert_blocks) + 1):
+    for count in range(1, d.model.expert_layers + 1):
         yield f"experts of {plural(count, 'layer')} on the CPU", Setup(cpu_experts=count)
     for count in range(1, d.model.layers):
         yield f"{plural(count, 'layer')} on the CPU", Setup(cpu_layers=count)

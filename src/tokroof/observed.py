@@ -103,13 +103,6 @@ def observe(
         warnings += file.warnings
         _check_subject(file, model, device, warnings)
     deployment = _deploy(model, device, setup, chosen, notes, warnings)
-    if (deployment.setup.engine or "").lower() == "ollama" and not (
-        deployment.setup.weights or deployment.setup.weights_gib or model.gguf
-    ):
-        warnings.append(
-            f"Assumed {deployment.weights.name} weights, but Ollama's are usually Q4_K_M: see "
-            "`ollama show`, and set --weights."
-        )
     if failed := sum(point.failed or 0 for point in points):
         warnings.append(f"{plural(failed, 'request')} failed; the speeds are those of the rest.")
     observations = tuple(map(_observation, _overridden(points, load)))

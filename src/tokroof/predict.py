@@ -8,7 +8,7 @@ from tokroof import ranges
 from tokroof.cost.assemble import Server, assemble
 from tokroof.cost.limits import bottleneck
 from tokroof.cost.machine import Machine
-from tokroof.cost.memory import Memory
+from tokroof.cost.memory import Memory, host_bytes
 from tokroof.cost.step import Step, step
 from tokroof.deployment.resolve import Deployment
 from tokroof.display import Displayed
@@ -16,7 +16,7 @@ from tokroof.hardware.price import Price
 from tokroof.references import Reference, nearest_reference
 from tokroof.serving.arrivals import QUEUE_RUN_S, serve
 from tokroof.serving.steady import Lengths, Served, chunk_tokens
-from tokroof.units import plural, show_number
+from tokroof.units import plural, show_bytes, show_number, usd_per_million
 from tokroof.workload import Load
 
 
@@ -177,7 +177,7 @@ def _speeds(
         "regime": regime,
         "basis": "calibrated" if _is_calibrated(d) else basis,
         "reference": nearest_reference(d, load),
-        "usd_per_million_tokens": usd_per_hour and usd_per_hour / 3600 / total * 1e6,
+        "usd_per_million_tokens": usd_per_million(usd_per_hour, total),
         "tokens_per_joule": total / watts if watts else None,
     }
 
@@ -200,6 +200,12 @@ def _remark_on_setup(
             f"{d.engine.title}'s default memory share ({server.raised_from:.2f}) is too small on "
             f"the {d.device.name}; used --memory-fraction {server.memory_fraction}{also}."
         )
+    if d.host:
+        needed = host_bytes(d, server.max_context)
+        if d.host.usable_bytes and needed > d.host.usable_bytes:
+            warnings.append(f"The CPU's part takes {show_bytes(needed)}, more than the host has.")
+        else:
+            notes.append(f"The CPU's part takes {show_bytes(needed)} of system memory.")
     if d.model.max_context and server.max_context > d.model.max_context:
         warnings.append(
             f"{server.max_context:,} tokens is past the model's stated limit of "

@@ -10,7 +10,7 @@ from tokroof.deployment.args import to_args
 from tokroof.deployment.resolve import Deployment, DeviceLike, deploy, resolve
 from tokroof.deployment.setup import Setup
 from tokroof.display import Displayed
-from tokroof.engines.rules import engine_name
+from tokroof.engines.rules import engine_name, find_engine
 from tokroof.engines.support import default_engine
 from tokroof.errors import InputError
 from tokroof.estimates import REAL_TIME_TOK_S
@@ -25,13 +25,6 @@ from tokroof.workload import MAX_TOKENS, Load
 
 DEFAULT_CONTEXT = 8192
 _PROMPT, _REPLY = 512, 256  # the last turn of a conversation that fills the context
-_NARROWER = {  # widest first, and none under 4 bits
-    "llamacpp": ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS"),
-    "mlx": ("mlx-8bit", "mlx-6bit", "mlx-4bit"),
-    "transformers": ("bnb-int8", "nf4"),
-}
-_NARROWER_ON_SERVERS = ("fp8", "awq")
-_EIGHT_BIT_CACHE = {"llamacpp": "q8_0", "vllm": "fp8", "sglang": "fp8", "trtllm": "fp8"}
 SYSTEM_BYTES = 24 * GIB  # for offloaded experts: what a machine with 32 GB can spare
 _ALIKE = 1.15  # sizes within this ratio, in all and active, are near-identical to a chooser
 
@@ -154,15 +147,14 @@ def _engine(device: Device, setup: Setup) -> str:
 
 def _formats(model: Model, setup: Setup) -> Iterator[Setup]:
     """Widest first. The cache goes to 8 bits after the weights do, and before they go lower."""
-    engine = engine_name(setup.engine or "")
+    engine = find_engine(setup.engine or "")
     bits = weight_format(model.weights).bits
-    narrower = _NARROWER.get(engine, _NARROWER_ON_SERVERS)
-    names = [None, *(name for name in narrower if weight_format(name).bits < bits)]
+    names = [None, *(name for name in engine.narrower if 4 <= weight_format(name).bits < bits)]
     if model.fixed_expert_format:
         names = [None]
     elif bits > 16:  # nobody runs 32 bits
         names[0] = "fp16"
-    caches = [None, _EIGHT_BIT_CACHE[engine]] if engine in _EIGHT_BIT_CACHE else [None]
+    caches = [None, *engine.small_caches[:1]]
     for weights in [setup.weights] if setup.weights else names:
         wide = (
             len(names) > 1
@@ -203,7 +195,7 @@ def _offloaded(
         return None
     least = next((fit.parameters for fit in found if fit.usable), 0)
     for model in models:
-        layers = sum(count for count, _ in model.expert_blocks)
+        layers = model.expert_layers
         if not layers or model.parameters <= least:
             continue
         weights = setup.weights or (None if model.fixed_expert_format else "Q4_K_M")

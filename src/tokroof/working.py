@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tokroof.cost.assemble import assemble
 from tokroof.cost.limits import bottleneck
 from tokroof.cost.machine import Machine
-from tokroof.cost.step import Step, kernels_s, streaming_bytes_s
+from tokroof.cost.step import COPY_FROM_TOKENS, Step, kernels_s, streaming_bytes_s
 from tokroof.errors import InputError
 from tokroof.predict import Estimate, typical_steps
 from tokroof.serving.arrivals import serve
@@ -83,6 +83,10 @@ def _working(m: Machine, s: Step, tokens: float) -> StepWorking:
         "output head": (min(s.rows, 1) * w.head_bytes, s.rows * w.head_flops),
         "attention": (s.cache_bytes, s.attention_flops),
     }
+    if m.offload and s.tokens < COPY_FROM_TOKENS:  # only the GPU's part
+        left = {"experts": 1 - m.offload.experts, "output head": 1.0}
+        kept = {name: left.get(name, 1 - m.offload.layers) for name in sizes}
+        sizes = {name: (a * kept[name], b * kept[name]) for name, (a, b) in sizes.items()}
     terms = [
         _overlapped(name, times, *amounts)
         for (name, amounts), times in zip(sizes.items(), s.overlapped, strict=True)

@@ -62,7 +62,7 @@ class Load:
     def describe(self) -> str:
         """The load in a few words."""
         if self.rate:
-            who = f"{self.rate:.4g} requests/s"
+            who = f"{float(f'{self.rate:.4g}'):,.10g} requests/s"
         else:
             who = f"a batch of {self.batch:,}" if self.batch else plural(self.users or 1, "user")
         return f"{who}, {self.describe_lengths()}"

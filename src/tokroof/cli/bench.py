@@ -74,11 +74,10 @@ def command(
 ) -> None:
     """Measure a live OpenAI-compatible server.
 
-    A key is read from TOKROOF_API_KEY, or else OPENAI_API_KEY. Ctrl-C keeps what was measured.
+    TOKROOF_API_KEY is sent to the URL. If it is unset, OPENAI_API_KEY is sent, but only to
+    localhost or https://api.openai.com. Ctrl-C keeps what was measured.
     """
-    from tokroof.benchmark.run import (
-        bench,  # aiohttp is slow to import, and --help loads this module
-    )
+    from tokroof.benchmark.run import bench  # slow to import, and --help loads this module
 
     if out:
         check_writable(out)

@@ -19,11 +19,14 @@ def command(
     output: TableOutput,
     configs: ConfigsOption = None,
     out: Annotated[Path | None, option("FILE", "Write every row with its predictions.")] = None,
+    profile: Annotated[
+        Path | None, option("FILE", "Applies to rows of its GPU and engine.")
+    ] = None,
 ) -> None:
     """The predictor's error on tables of measurements."""
     if out:
         check_writable(out)
-    result = score(files, configs)
+    result = score(files, configs, profile=profile)
     if out:
         write_text(out, to_csv(result.predictions))
     output.show(result, score_document(result))

@@ -71,6 +71,17 @@ def resident_weight_bytes(deployment: Deployment) -> float:
     return size + (resident_weight_bytes(speculation.draft) if speculation else 0)
 
 
+def host_bytes(deployment: Deployment, max_context: int) -> float:
+    """The system memory that offloaded weights take, with their part of one request's cache."""
+    stored, offload = deployment.stored, count_offload(deployment)
+    if offload is None:
+        return 0
+    cache = deployment.model.kv_bytes(max_context, deployment.cache.element_bytes)
+    return (
+        (stored.dense + cache) * offload.layers + stored.experts * offload.experts + stored.lookup
+    )
+
+
 def _widest_block(model: Model) -> float:
     return max(
         group.block.width * (group.block.chosen if isinstance(group.block, Experts) else 1)

@@ -12,7 +12,7 @@ _HOST_KNEE = 4  # the host's launches and the GPU's work overlap almost fully
 _HOST_BANDWIDTH_SHARE = 0.7
 _HOST_MATMUL_SHARE = 0.5
 _COPY_SHARE = 0.4  # of the PCIe peak, from pageable memory
-_COPY_FROM_TOKENS = 32  # from here llama.cpp copies the weights to the GPU for each step
+COPY_FROM_TOKENS = 32  # from here llama.cpp copies the weights to the GPU for each step
 
 
 class Step(NamedTuple):
@@ -108,7 +108,7 @@ def step(
     cpu_s = 0.0
     if cpu := m.offload:
         cpu_s = _offloaded_s(m, cpu, tokens, hit, cache_bytes)
-        if tokens < _COPY_FROM_TOKENS:  # the GPU skips what the CPU computes
+        if tokens < COPY_FROM_TOKENS:  # the GPU skips what the CPU computes
             dense, attention = _part(dense, 1 - cpu.layers), _part(attention, 1 - cpu.layers)
             experts = _part(experts, 1 - cpu.experts)
     busy_s = dense[0] + experts[0] + head[0] + attention[0] + activations_s + link_s + cpu_s
@@ -148,7 +148,7 @@ def _matmuls(
     knee = 1 + peaks.sustained * (k.knee - 1)
     read_s = w.dense_bytes / bandwidth
     # Tiles are padded, though the vendors' libraries mostly give a lone token a kernel of its own.
-    padding = k.ramp_tokens * ops.min(tokens - 1 + m.policy.vector_tokens + k.lone_padding, 1)
+    padding = k.ramp_tokens * ops.min((tokens - 1) / 7 + m.policy.vector_tokens + k.lone_padding, 1)
     tiled_s = (tokens + padding) * flop_s + unpack_s
     math_s = w.dense_flops * ops.min(tokens * vector_s, tiled_s)
     dense = _overlap(read_s, math_s, knee), read_s, math_s
@@ -206,7 +206,7 @@ def _offloaded_s(m: Machine, cpu: Offload, tokens: float, hit: float, cache_byte
     w = m.work
     weight_bytes = cpu.layers * w.dense_bytes + cpu.experts * hit * w.expert_bytes
     read_bytes = weight_bytes + cpu.layers * cache_bytes
-    if tokens >= _COPY_FROM_TOKENS:
+    if tokens >= COPY_FROM_TOKENS:
         return read_bytes / (cpu.link_bytes_s * _COPY_SHARE)
     flops = tokens * (cpu.layers * w.dense_flops + cpu.experts * w.chosen * w.expert_flops)
     read_s = read_bytes / (cpu.bandwidth * _HOST_BANDWIDTH_SHARE)

@@ -10,7 +10,7 @@ from tokroof.engines.support import native_flops
 from tokroof.formats import weight_format
 from tokroof.hardware.catalog import all_devices
 from tokroof.hardware.device import Device
-from tokroof.models.shape import Attention, Dense, Experts, Recurrent
+from tokroof.models.shape import Attention, Dense, Experts
 
 ACTIVATION_BYTES = 2
 NETWORK_BYTES_S = 50e9  # one 400 Gb/s port a GPU between servers
@@ -28,13 +28,8 @@ def token_cache_bytes(deployment: Deployment, attention: Attention) -> float:
 
 def state_bytes(deployment: Deployment) -> float:
     """One sequence's recurrent state on one GPU. llama.cpp always keeps it in FP32."""
-    wide = deployment.engine.name == "llamacpp"
-    sizes = (
-        group.count * group.mixer.state_elements * (4 if wide or group.mixer.fp32_state else 2)
-        for group in deployment.model.groups
-        if isinstance(group.mixer, Recurrent)
-    )
-    return sum(sizes) / deployment.layout.tp
+    size = deployment.model.state_bytes(fp32=deployment.engine.name == "llamacpp")
+    return size / deployment.layout.tp
 
 
 def count_work(deployment: Deployment) -> Work:
@@ -55,9 +50,7 @@ def count_work(deployment: Deployment) -> Work:
         heads += count * a.heads / tp
         kv_heads = max(kv_heads, a.kv_heads / tp)
         inner += count * a.heads * a.qk_dim
-    blocks = 0
     for group in model.groups:
-        blocks += group.count * (bool(group.mixer) + bool(group.block))
         if isinstance(group.block, Dense):
             inner += group.count * group.block.width
         elif isinstance(group.block, Experts):  # tokens are also copied to and from each expert
@@ -86,10 +79,10 @@ def count_work(deployment: Deployment) -> Work:
         kv_heads=max(kv_heads, 1),
         query_group=max((a.heads / max(a.kv_heads, tp) for _, a in model.attention), default=1),
         state_bytes=state_bytes(deployment),
-        activation_bytes=ACTIVATION_BYTES * (blocks * model.hidden + inner / tp),
+        activation_bytes=ACTIVATION_BYTES * (model.parts * model.hidden + inner / tp),
         hidden_bytes=ACTIVATION_BYTES * model.hidden,
-        blocks=blocks,
-        expert_layers=sum(count for count, _ in model.expert_blocks),
+        blocks=model.parts,
+        expert_layers=model.expert_layers,
         complex_layers=sum(
             g.count for g in model.groups if g.mixer and getattr(g.mixer, "latent", True)
         ),
@@ -164,10 +157,9 @@ def count_offload(deployment: Deployment) -> Offload | None:
     if host is None:
         return None
     layers = setup.cpu_layers / model.layers
-    expert_layers = sum(count for count, _ in model.expert_blocks)
     return Offload(
         layers=layers,
-        experts=max(layers, setup.cpu_experts / max(expert_layers, 1)),
+        experts=max(layers, setup.cpu_experts / max(model.expert_layers, 1)),
         bandwidth=host.bandwidth_bytes_s,
         flops=host.half_flops,
         link_bytes_s=min(deployment.device.link_bytes_s or PCIE_BYTES_S, 2 * PCIE_BYTES_S),

@@ -18,8 +18,9 @@ _PARSERS: dict[str, Callable[[str, str], float]] = {
     **dict.fromkeys(("input", "output", "context", "max_context", "token_budget"), parse_tokens),
     **dict.fromkeys(("gpu_count", "tp", "pp", "ep", "max_seqs", "draft_tokens"), parse_count),
     **dict.fromkeys(("cpu_layers", "cpu_experts", "users", "batch", "requests"), parse_count),
-    **dict.fromkeys(("memory_fraction", "price", "acceptance", "rate", "prefix_hit"), parse_number),
+    **dict.fromkeys(("memory_fraction", "price", "acceptance", "prefix_hit"), parse_number),
     **dict.fromkeys(("memory", "weights_gib"), parse_gigabytes),
+    "rate": lambda text, field: parse_number(text.strip().removesuffix("/s"), field),
 }
 
 

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from tokroof.deployment.setup import MAX_GPUS, Setup
+from tokroof.deployment.setup import Setup
 from tokroof.errors import InputError, UnsupportedError
+from tokroof.hardware.device import MAX_GPUS
 from tokroof.models.shape import Model
 
 NODE_GPUS = 8
@@ -33,18 +34,22 @@ def tp_obstacle(model: Model, tp: int) -> str | None:
 
 def choose_layout(model: Model, setup: Setup, *, splits_tensors: bool, notes: list[str]) -> Layout:
     """Fill in what the user left out, and refuse what no engine would start."""
-    count, tp, pp, ep = setup.gpu_count, setup.tp, setup.pp, setup.ep or 1
+    count, tp, pp = (size and int(size) for size in (setup.gpu_count, setup.tp, setup.pp))
+    ep = int(setup.ep or 1)
     if count is None:
         tp, pp = tp or ep, pp or 1
     elif tp is None and pp is None:
         sizes = range(min(count, max(NODE_GPUS, ep)) if splits_tensors else 1, 0, -1)
         tp = next(size for size in sizes if count % size == 0 and not tp_obstacle(model, size))
         pp = count // tp
-        if pp > 1 and splits_tensors:
-            notes.append(f"{count} GPUs run as tensor parallel {tp} x pipeline parallel {pp}.")
     else:
         tp = tp or max(count // (pp or 1), 1)
         pp = pp or max(count // tp, 1)
+    if pp > 1 and not setup.pp and splits_tensors:
+        notes.append(
+            f"{count} GPUs run as one replica: tensor parallel {tp} x pipeline parallel {pp}. "
+            "For several replicas, see tokroof plan."
+        )
     if count not in (None, tp * pp) or tp * pp > MAX_GPUS:
         wanted = f"--gpu-count is {count}" if count else f"the limit is {MAX_GPUS}"
         raise InputError(

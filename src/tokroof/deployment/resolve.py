@@ -18,7 +18,7 @@ from tokroof.hardware.catalog import load_device
 from tokroof.hardware.device import Device
 from tokroof.models.load import load_model
 from tokroof.models.shape import Model, WeightBytes
-from tokroof.units import GIB
+from tokroof.units import GIB, show_bytes
 
 ModelLike = Model | StrPath
 DeviceLike = Device | StrPath
@@ -27,6 +27,8 @@ DEFAULT_DRAFT_TOKENS = 3
 DEFAULT_ACCEPTANCE = 0.7
 DEFAULT_HOST = "cpu-ryzen-3700x"
 DEFAULT_CPU_MEMORY_GB = 64
+_DEFAULTS = Setup()
+_ODD_SIZE = 1.5  # a stated file size this many times off the format's is probably another format
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -62,18 +64,21 @@ class Deployment:
     unchecked: tuple[str, ...]  # features in use that no measurement has checked
 
 
+def loaded(setup: Setup) -> Setup:
+    """The same set-up with its files and names read."""
+    profile, draft, host = setup.profile, setup.draft, setup.host
+    if profile is None and draft is None and host is None:
+        return setup
+    if profile is not None and not isinstance(profile, Profile):
+        profile = load_profile(profile)
+    if isinstance(draft, str) and draft.lower() != DRAFT_HEADS:
+        draft = load_model(draft)
+    return dataclasses.replace(setup, profile=profile, draft=draft, host=host and load_device(host))
+
+
 def deploy(model: ModelLike, gpu: DeviceLike, setup: Setup | None = None) -> Deployment:
     """Read whatever is given by name or path, then `resolve`."""
-    setup = setup or _DEFAULTS
-    loaded: dict[str, object] = {}
-    if setup.profile is not None and not isinstance(setup.profile, Profile):
-        loaded["profile"] = load_profile(setup.profile)
-    if isinstance(setup.draft, str) and setup.draft.lower() != DRAFT_HEADS:
-        loaded["draft"] = load_model(setup.draft)
-    if isinstance(setup.host, str):
-        loaded["host"] = load_device(setup.host)
-    if loaded:
-        setup = dataclasses.replace(setup, **loaded)  # type: ignore[arg-type]
+    setup = loaded(setup or _DEFAULTS)
     device = load_device(gpu, setup.memory)
     if device.usable_bytes is None:
         device = load_device(gpu, DEFAULT_CPU_MEMORY_GB)
@@ -82,17 +87,12 @@ def deploy(model: ModelLike, gpu: DeviceLike, setup: Setup | None = None) -> Dep
     return resolve(load_model(model), device, setup)
 
 
-_DEFAULTS = Setup()
-
-
 @functools.lru_cache(maxsize=8192)
 def resolve(model: Model, device: Device, setup: Setup) -> Deployment:
     """Take the engine's defaults, say so, and refuse what wouldn't run."""
     notes, warnings = list(device.notes), list(model.warnings)
-    usual = support.default_engine(device, weight_format(setup.weights or model.weights))
-    if setup.cpu_layers or setup.cpu_experts or (model.gguf and not setup.weights):
-        usual = "llamacpp"
-    engine = _engine(setup.engine or usual, setup, notes, warnings)
+    engine = choose_engine(model, device, setup, setup.weights)
+    _remark_on_engine(engine, model, setup, notes, warnings)
     support.check_device(engine, device, warnings)
     backend = support.choose_backend(engine, device, setup.backend)
     weights = support.choose_weights(engine, device, model, setup.weights, notes, warnings)
@@ -106,9 +106,7 @@ def resolve(model: Model, device: Device, setup: Setup) -> Deployment:
                 field="kv_dtype",
             )
         flash = True
-    if weights.approximate and setup.weights_gib is None and weights.name != model.weights:
-        notes.append(f"The size of {weights.name} is a guess; give the file's with --weights-gib.")
-    file_bytes = setup.weights_gib * GIB if setup.weights_gib else None
+    stored = _stored(model, engine, weights, setup.weights_gib, notes, warnings)
     tags = tags_for(engine, device, weights, cache, backend, flash_attention=flash)
     profile = setup.profile if isinstance(setup.profile, Profile) else None
     if profile and (profile.gpu, profile.engine) != (device.slug, engine.name):
@@ -127,7 +125,7 @@ def resolve(model: Model, device: Device, setup: Setup) -> Deployment:
         backend=backend,
         layout=layout,
         weights=weights,
-        stored=weight_bytes(model, weights, gguf=engine.name == "llamacpp", file_bytes=file_bytes),
+        stored=stored,
         cache=cache,
         flash_attention=flash,
         tags=tags,
@@ -141,17 +139,55 @@ def resolve(model: Model, device: Device, setup: Setup) -> Deployment:
     )
 
 
-def _engine(name: str, setup: Setup, notes: list[str], warnings: list[str]) -> Engine:
-    if name.lower() == "ollama":  # its version numbers are its own, not llama.cpp's
-        notes.append("Ollama is modelled as the current llama.cpp, which it is built on.")
-        return find_engine(name, None, setup.engine_date)
-    engine = find_engine(name, setup.engine_version, setup.engine_date)
+def choose_engine(model: Model, device: Device, setup: Setup, weights: str | None) -> Engine:
+    """The engine that was asked for, or the usual one for these weights on this device."""
+    local = setup.cpu_layers or setup.cpu_experts or (model.gguf and not weights)
+    usual = (
+        "llamacpp"
+        if local
+        else support.default_engine(device, weight_format(weights or model.weights))
+    )
+    version = None if _is_ollama(setup) else setup.engine_version  # its numbers are its own
+    return find_engine(setup.engine or usual, version, setup.engine_date)
+
+
+def _is_ollama(setup: Setup) -> bool:
+    return (setup.engine or "").lower() == "ollama"
+
+
+def _remark_on_engine(
+    engine: Engine, model: Model, setup: Setup, notes: list[str], warnings: list[str]
+) -> None:
+    if _is_ollama(setup):
+        notes.append("Ollama is modelled as llama.cpp, which it is built on.")
+        if not (setup.weights or setup.weights_gib or model.gguf or model.fixed_expert_format):
+            warnings.append(
+                "Assumed the checkpoint's weights, but Ollama's are usually Q4_K_M: see "
+                "`ollama show`, and set --weights."
+            )
     if not engine.known_version and not setup.engine_date:
         warnings.append(
             f"{setup.engine_version!r} is no {engine.title} version that tokroof can place; "
             "used the current one's rules."
         )
-    return engine
+
+
+def _stored(
+    model: Model, engine: Engine, weights: WeightFormat, gib: float | None,
+    notes: list[str], warnings: list[str],
+) -> WeightBytes:  # fmt: skip
+    gguf = engine.name == "llamacpp"
+    usual = weight_bytes(model, weights, gguf=gguf)
+    if gib is None:
+        if weights.approximate and weights.name != model.weights:
+            notes.append(f"The size of {weights.name} is a guess; give it with --weights-gib.")
+        return usual
+    if not 1 / _ODD_SIZE < gib * GIB / usual.total < _ODD_SIZE:
+        warnings.append(
+            f"--weights-gib is {gib:g}, but {weights.name} weights would take "
+            f"{show_bytes(usual.total)}; check --weights."
+        )
+    return weight_bytes(model, weights, gguf=gguf, file_bytes=gib * GIB)
 
 
 def _speculation(
@@ -190,7 +226,7 @@ def _speculation(
         )
     return Speculation(
         draft=draft,
-        tokens=setup.draft_tokens or DEFAULT_DRAFT_TOKENS,
+        tokens=int(setup.draft_tokens or DEFAULT_DRAFT_TOKENS),
         acceptance=DEFAULT_ACCEPTANCE if setup.acceptance is None else setup.acceptance,
     )
 
@@ -207,10 +243,9 @@ def _host(
         raise UnsupportedError(
             f"The {device.name} shares its memory with the CPU; drop the offloading.", field=field
         )
-    expert_layers = sum(count for count, _ in model.expert_blocks)
-    if setup.cpu_layers > model.layers or setup.cpu_experts > expert_layers:
+    if setup.cpu_layers > model.layers or setup.cpu_experts > model.expert_layers:
         raise InputError(
-            f"{model.name} has {model.layers} layers, {expert_layers} of them with experts; "
+            f"{model.name} has {model.layers} layers, {model.expert_layers} of them with experts; "
             "offload no more than that.",
             field=field,
         )

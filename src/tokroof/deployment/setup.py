@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from tokroof.engines.profile import Profile
 from tokroof.errors import InputError
 from tokroof.files import StrPath
-from tokroof.hardware.device import Device
+from tokroof.hardware.device import MAX_GPUS, Device
 from tokroof.models.shape import Model
 from tokroof.units import check_count, check_range, flag
 from tokroof.workload import MAX_TOKENS, MAX_USERS
 
-MAX_GPUS = 1024
 DRAFT_HEADS = "heads"
 
 

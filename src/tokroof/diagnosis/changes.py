@@ -14,11 +14,6 @@ from tokroof.predict import Estimate, predict
 from tokroof.workload import MAX_USERS
 
 _LEAST_GAIN, _MOST_CHANGES = 1.05, 3
-_SMALLER = {
-    "llamacpp": ("Q8_0", "Q4_K_M"),
-    "mlx": ("mlx-8bit", "mlx-4bit"),
-    "transformers": (),
-}
 _QUALITY = "some answer quality"
 _DEFAULTS = Setup()
 
@@ -49,11 +44,11 @@ def _candidates(d: Deployment, e: Estimate) -> Iterator[tuple[str, dict[str, Any
         waiting = min(round((e.running or 0) + (e.queued or 0)), MAX_USERS)
         yield "a higher batch limit", {"max_seqs": max(waiting, e.max_seqs)}, "each user's speed"
         yield "a larger memory share", {"memory_fraction": 0.95}, None
-    for name in _SMALLER.get(d.engine.name, ("fp8", "awq")):
+    for name in map(d.engine.usual_format, (8, 4)):
         if weight_format(name).bits < 0.9 * d.weights.bits:
             yield f"{name} weights", {"weights": name, "weights_gib": None}, _QUALITY
-    if d.cache.element_bytes >= 2 and (d.engine.server or d.engine.name == "llamacpp"):
-        yield "an 8-bit cache", {"kv_dtype": "fp8" if d.engine.server else "q8_0"}, _QUALITY
+    if d.cache.element_bytes >= 2 and d.engine.small_caches:
+        yield "an 8-bit cache", {"kv_dtype": d.engine.small_caches[0]}, _QUALITY
     if d.device.link != "none":
         more = {"gpu_count": 2 * d.layout.gpus, "tp": None, "pp": None, "ep": None}
         yield f"{2 * d.layout.gpus} GPUs", more, "twice the hardware"

@@ -69,7 +69,7 @@ def _spill(d: Deployment, _: Sequence[Estimate]) -> Forms:
     under = ", under llama.cpp" if engine else ""
     kinds = (
         ("cpu_layers", d.model.layers, ""),
-        ("cpu_experts", sum(count for count, _ in d.model.expert_blocks), "experts of "),
+        ("cpu_experts", d.model.expert_layers, "experts of "),
     )
     for name, layers, part in kinds:
         least = getattr(d.setup, name) or 1

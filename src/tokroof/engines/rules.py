@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from tokroof.errors import InputError, did_you_mean
 from tokroof.files import DATA
+from tokroof.formats import weight_format
 from tokroof.hardware.device import Device
 from tokroof.units import GIB
 
@@ -38,6 +39,8 @@ class Engine:
     is_current: bool
     server: bool  # built for many users, with tensor parallelism and a paged cache
     whole_batch: bool  # a batch is benchmarked in process, with all its prompts first
+    narrower: tuple[str, ...]
+    small_caches: tuple[str, ...]
     tags: tuple[str, ...]
     mixes: bool
     chunks: bool
@@ -51,6 +54,10 @@ class Engine:
     prefill_graph_tokens: int = 0
     flash_attention: bool = True
     vector_tokens: int = 0  # steps up to this size may use matrix-vector kernels
+
+    def usual_format(self, bits: int) -> str:
+        """The usual weights of this many whole bits: 8 or 4."""
+        return next(name for name in self.narrower if int(weight_format(name).bits) <= bits)
 
     def tier(self, device: Device) -> Tier:
         """The defaults on this device."""
@@ -123,5 +130,7 @@ def find_engine(name: str, version: str | None = None, date: str | None = None) 
         is_current=len(reached) == len(generations),
         server=facts.get("server", False),
         whole_batch=facts.get("whole_batch", False),
+        narrower=tuple(facts["narrower"]),
+        small_caches=tuple(facts.get("small_caches", ())),
         **rules,
     )

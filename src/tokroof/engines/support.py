@@ -79,8 +79,7 @@ def choose_weights(
     weights = weight_format(asked or model.weights)
     own = {"llamacpp": "gguf", "mlx": "mlx"}.get(engine.name)
     if own and weights.family not in (own, "float", "mxfp4", "nvfp4"):
-        wide = weights.bits > 7
-        nearest = {"gguf": ("Q4_K_M", "Q8_0"), "mlx": ("mlx-4bit", "mlx-8bit")}[own][wide]
+        nearest = engine.usual_format(8 if weights.bits > 7 else 4)
         if asked:
             raise UnsupportedError(
                 f"{engine.title} can't load {weights.name}; use --weights {nearest}.",
@@ -98,10 +97,12 @@ def choose_weights(
     if weights.name == "fp32" and not asked and engine.server:
         notes.append(f"{engine.title} loads an FP32 checkpoint in 16 bits.")
         weights = weight_format("bf16" if device.bf16 else "fp16")
+    if engine.server and model.fixed_expert_format:  # whatever the rest is, the experts are this
+        _check_kernels(engine, device, weight_format(model.fixed_expert_format), notes, warnings)
     if weights.name == "bf16" and not device.bf16 and device.kind != "cpu":
         notes.append(f"The {device.name} has no BF16, so the weights run as FP16.")
         return weight_format("fp16")
-    if engine.server:
+    if engine.server and weights.name != model.fixed_expert_format:
         _check_kernels(engine, device, weights, notes, warnings)
     return weights
 
@@ -115,7 +116,8 @@ def _check_kernels(
     if emulated and family != "mxfp4":  # the weight-only fallback is Marlin, in vLLM and SGLang
         missing |= engine.name == "trtllm" or device.vendor == "AMD"
     if missing:
-        _refuse(engine, f"run {name} on the {device.name}", "Try gptq or fp16", "weights", warnings)
+        fix = "Use --engine llamacpp" if family == "mxfp4" else "Try gptq or fp16"
+        _refuse(engine, f"run {name} on the {device.name}", fix, "weights", warnings)
     if emulated:
         notes.append(
             f"The {device.name} has no {name.upper()} arithmetic, so {name} is weight-only: it "

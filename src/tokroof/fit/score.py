@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from tokroof.engines.profile import Profile, load_profile
 from tokroof.errors import InputError
 from tokroof.files import StrPath
 from tokroof.fit.errors import Errors, summarize_errors
@@ -39,10 +40,10 @@ class Score:
     predictions: list[dict[str, object]] = field(repr=False)  # each row, with `pred_` columns
 
 
-def answer(measurement: Measurement) -> Estimate | str:
+def answer(measurement: Measurement, profile: Profile | None = None) -> Estimate | str:
     """The prediction for a row, or why there is none."""
     try:
-        result = predict(*measurement.question())
+        result = predict(*measurement.question(profile))
     except InputError as error:
         return str(error)
     return result if result.fits else f"It doesn't fit, by {show_bytes(result.memory.short_bytes)}."
@@ -112,10 +113,16 @@ def _with_predictions(measurement: Measurement, result: Estimate | str) -> dict[
     return record | dict(zip(_PREDICTED, figures, strict=True))
 
 
-def score(files: StrPath | Iterable[StrPath], configs: StrPath | None = None) -> Score:
+def score(
+    files: StrPath | Iterable[StrPath],
+    configs: StrPath | None = None,
+    *,
+    profile: StrPath | None = None,
+) -> Score:
     """Predict every row of these tables, and compare with what was measured."""
     paths = [files] if isinstance(files, str | os.PathLike) else files
-    answers = [(row, answer(row)) for row in read_measurements(paths, configs)]
+    own = None if profile is None else load_profile(profile)
+    answers = [(row, answer(row, own)) for row in read_measurements(paths, configs)]
     unanswered = tuple(
         Unanswered(file=row.row.table.name, line=row.row.line, reason=result)
         for row, result in answers

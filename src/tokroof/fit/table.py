@@ -9,6 +9,7 @@ from typing import Any
 
 from tokroof.deployment.resolve import Deployment, deploy
 from tokroof.deployment.setup import Setup
+from tokroof.engines.profile import Profile
 from tokroof.errors import InputError
 from tokroof.files import StrPath, read_text
 from tokroof.models.load import find_builtin, load_model
@@ -42,7 +43,7 @@ class Measurement:
             "open" if self.row.text("request_rate") else "closed"
         )
 
-    def question(self) -> tuple[Deployment, Load]:
+    def question(self, profile: Profile | None = None) -> tuple[Deployment, Load]:
         """What was run. It raises `InputError` where the row can't be answered."""
         row = self.row
         choices: dict[str, Any] = {name: row.text(name) or None for name in _TEXTS}
@@ -53,6 +54,7 @@ class Measurement:
             memory_fraction=row.number("memory_fraction"),
             flash_attention=row.truth("flash_attention"),
             eager=bool(row.truth("eager")),
+            profile=profile,
             **choices,
         )
         return deploy(self.models.find(row), row.text("gpu"), setup), self._load()

@@ -5,12 +5,10 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING
 
-from tokroof.deployment.resolve import ModelLike
-from tokroof.deployment.setup import DRAFT_HEADS, Setup
-from tokroof.engines.profile import Profile, load_profile
+from tokroof.deployment.resolve import ModelLike, loaded
+from tokroof.deployment.setup import Setup
 from tokroof.errors import InputError
 from tokroof.files import StrPath
-from tokroof.hardware.catalog import load_device
 from tokroof.models.load import load_model
 from tokroof.models.shape import Model
 from tokroof.planning.judge import Judge
@@ -33,7 +31,7 @@ def ask(
     notes: list[str], warnings: list[str],
 ) -> Question:  # fmt: skip
     """The question that the search answers."""
-    shape, setup = load_model(model), _loaded(options.setup)
+    shape, setup = load_model(model), loaded(options.setup)
     trace = None
     if isinstance(traffic, Load):
         load = _lasting(traffic, setup)
@@ -89,16 +87,6 @@ def _sizing(load: Load, context: int, *, recorded: bool) -> list[str]:
     if (load.users or 1) > 1:
         notes.append("Each user always has a request in flight; for people who pause, use --rate.")
     return notes
-
-
-def _loaded(setup: Setup) -> Setup:
-    """The same set-up with its files and names read, once for the whole search."""
-    profile, draft, host = setup.profile, setup.draft, setup.host
-    if profile is not None and not isinstance(profile, Profile):
-        profile = load_profile(profile)
-    if isinstance(draft, str) and draft.lower() != DRAFT_HEADS:
-        draft = load_model(draft)
-    return dataclasses.replace(setup, profile=profile, draft=draft, host=host and load_device(host))
 
 
 def _context(model: Model, tokens: int) -> int:

@@ -8,10 +8,9 @@ from typing import Any
 
 from tokroof.cost.assemble import assemble
 from tokroof.deployment.layout import NODE_GPUS, tp_obstacle
-from tokroof.deployment.resolve import Deployment, resolve
+from tokroof.deployment.resolve import Deployment, choose_engine, resolve
 from tokroof.deployment.setup import Setup
-from tokroof.engines.rules import Engine, find_engine
-from tokroof.engines.support import default_engine
+from tokroof.engines.rules import Engine
 from tokroof.errors import InputError
 from tokroof.formats import weight_bytes, weight_format
 from tokroof.hardware.device import Device
@@ -21,8 +20,6 @@ from tokroof.planning.request import PlanOptions
 from tokroof.serving.steady import Lengths, cache_places
 from tokroof.workload import Load
 
-_EIGHT_BIT = {"llamacpp": "Q8_0", "mlx": "mlx-8bit", "transformers": "bnb-int8"}
-_FOUR_BIT = {"llamacpp": "Q4_K_M", "mlx": "mlx-4bit", "transformers": "nf4"}
 _SERVER_LIMITS = ((8192, 1024), (2048, 256), (1024, 64))  # token budget, most requests
 _SLOTS = (16, 64)  # for the engines whose default batch is small
 _SPARE_SHARE = 0.01  # of a GPU's memory, so that a small error doesn't stop the server starting
@@ -94,13 +91,6 @@ def list_variants(
     return [variant for _, variant in ranked]
 
 
-def _engine(model: Model, device: Device, setup: Setup, weights: str | None) -> Engine:
-    """The engine that `resolve` will take."""
-    local = setup.cpu_layers or setup.cpu_experts or (model.gguf and not weights)
-    usual = "llamacpp" if local else default_engine(device, weight_format(weights or model.weights))
-    return find_engine(setup.engine or usual, setup.engine_version, setup.engine_date)
-
-
 def _weights(model: Model, device: Device, options: PlanOptions) -> list[str | None]:
     """None is the checkpoint's own format."""
     setup = options.setup
@@ -108,10 +98,10 @@ def _weights(model: Model, device: Device, options: PlanOptions) -> list[str | N
         return [setup.weights]
     if options.formats:
         return list(dict.fromkeys(weight_format(name).name for name in options.formats))
-    engine = _engine(model, device, setup, None)
-    narrower = [_EIGHT_BIT.get(engine.name, "fp8")]
+    engine = choose_engine(model, device, setup, None)
+    narrower = [engine.usual_format(8)]
     if options.allow_4bit:
-        narrower.append(_FOUR_BIT.get(engine.name, "nvfp4" if device.fp4_flops else "awq"))
+        narrower.append("nvfp4" if engine.server and device.fp4_flops else engine.usual_format(4))
     if options.buy and engine.server and not setup.engine and device.kind != "datacenter":
         narrower += ["Q8_0", "Q4_K_M"][: len(narrower)]  # what people run on their own cards
     bits = weight_format(model.weights).bits
@@ -133,13 +123,12 @@ def _formats(
         elsewhere = setup.cpu_layers or setup.cpu_experts or setup.weights_gib
         if least > offer.gpu_count * (device.usable_bytes or 0) and not elsewhere:
             continue
-        engine = _engine(model, device, setup, name)
+        engine = choose_engine(model, device, setup, name)
         if engine.server and not setup.engine and _is_exotic(offer):
             continue
         yield weights.bits, engine, {"weights": name}
-        cache = "fp8" if engine.server else "q8_0" if engine.name == "llamacpp" else None
-        if cache and not setup.kv_dtype and not wide_only:
-            yield weights.bits, engine, {"weights": name, "kv_dtype": cache}
+        if engine.small_caches and not setup.kv_dtype and not wide_only:
+            yield weights.bits, engine, {"weights": name, "kv_dtype": engine.small_caches[0]}
 
 
 def _is_exotic(offer: Offer) -> bool:

@@ -1,6 +1,8 @@
 """Mean latency and throughput in closed form for an arrival rate, on numbers or arrays."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tokroof.cost.machine import Machine
@@ -22,6 +24,7 @@ from tokroof.workload import Load
 
 QUEUE_RUN_S = 600  # a growing queue has no mean, so that of an endless run is taken over this
 _QUEUE_RUN = 10_000  # and the most that chance builds, over this many requests
+_LUMPINESS = 2  # chosen to match the simulator
 _BISECTIONS, _SECANTS = 3, 1
 
 
@@ -49,37 +52,47 @@ class _Pace(NamedTuple):
     fullness: float  # of such a step's room for prompts
 
 
-def _pace(m: Machine, x: Lengths, decoding: float) -> _Pace:
+def _pace(
+    m: Machine, x: Lengths, poisson: float, most: float, one_s: float, decoding: float
+) -> _Pace:
     ops, mixes, steps = m.ops, m.policy.mixes, decode_steps(m, x)
-    decode_s = step(m, decoding, x.context).total_s
-    # Kernels change between one token and two, and a mean batch lies between them.
-    if ops.any((decoding > 1) * (decoding < 2)):
-        one_s, two_s = step(m, 1, x.context).total_s, step(m, 2, x.context).total_s
-        decode_s = ops.where(decoding < 2, one_s + (decoding - 1) * (two_s - one_s), decode_s)
+    # Kernels change between one token and a few, so the time alone is counted apart.
+    others = ops.max(decoding - 1, TINY)
+    accompanied = ops.where(poisson, 1 - math.e**-others, ops.min(others, 1))
+    accompanied = ops.max(accompanied, ops.min(others / ops.max(most - 1, TINY), 1))
+    company_s = step(m, 1 + others / accompanied, x.context).total_s
+    decode_s = one_s + accompanied * (company_s - one_s)
     chunk = chunk_tokens(m, x, decoding, x.prompt * ops.max(decoding / (steps + 1), 1))
     riders = mixes * ops.min(decoding - 1, chunk * steps / x.prompt)
     prompt_s = step(m, riders, x.context, chunk, x.cached, x.prefilled).total_s
-    carrying = (decoding - 1) * x.prompt / (chunk * ops.max(steps, 1))  # prompt steps a step
-    carrying = ops.where(mixes, ops.min(carrying, 1), carrying)
+    arriving = decoding - 1 + (1 - poisson) * ops.min(decoding - 1, 0.5)  # during one reply
+    carrying = arriving * x.prompt / (chunk * ops.max(steps, 1))  # prompt steps a step
+    # A short reply ends before it has ridden out a run of long prompts.
+    lumps = 1 + _LUMPINESS * carrying * ops.max(x.prompt / chunk - 1, 0) / ops.max(steps, 1)
+    carrying = ops.where(mixes, ops.min(carrying / lumps, 1), carrying)
     mean_s = decode_s + carrying * ops.max(prompt_s - mixes * decode_s, 0)
     return _Pace(mean_s, decode_s, prompt_s, x.prompt / chunk, chunk / m.policy.token_budget)
 
 
 def _batch_size(
-    m: Machine, x: Lengths, rate: float, requests: float, poisson: float, most: float
-) -> float:
+    m: Machine, x: Lengths, pace_at: Callable[[float], _Pace],
+    rate: float, requests: float, poisson: float, most: float,
+) -> float:  # fmt: skip
     """The batch that a request decodes in, by Little's law."""
     ops, steps = m.ops, decode_steps(m, x)
 
     def excess(decoding: float) -> float:
-        pace = _pace(m, x, decoding)
+        pace = pace_at(decoding)
         # Prompts that arrive while its own waits or is computed, run during its decode too.
         own_s = pace.prompt_steps * pace.prompt_s
         stay_s = steps * pace.mean_s + poisson * own_s * (1 + ops.min(rate * own_s, 1))
         # A short run ends before the batch has filled.
         found = requests * stay_s / (requests / rate + m.k.ramp_share * stay_s)
-        # A Poisson arrival finds the mean batch and adds itself; an even one finds fewer.
-        return ops.where(poisson, found + 1, ops.max(found + 0.25, 1)) / decoding - 1
+        # A Poisson arrival finds the mean batch and adds itself. Even ones hold it between two
+        # whole numbers, and more requests see the larger.
+        part = found - ops.floor(found)
+        seen = ops.where(poisson, found + 1, found + part * (1 - part) / ops.max(found, TINY))
+        return ops.max(seen, 1) / decoding - 1
 
     low, high = 1 + 0 * most, most
     at_low, at_high = excess(low), excess(high)
@@ -103,8 +116,12 @@ def serve_open(m: Machine, x: Lengths, rate: float, requests: float, poisson: fl
     full = cycle(m, x, most, 1, False, redone_share(m, x, LONG_RUN, places))
     max_rate = most / full.time_s
     load = ops.min(rate / max_rate, 1 - 1e-6)
-    pace = _pace(m, x, _batch_size(m, x, rate, requests, poisson, most))
-    tpot_s = ops.where(steps > 0, pace.mean_s, pace.decode_s) / m.yield_tokens
+    one_s = step(m, 1, x.context).total_s
+    pace_at = functools.partial(_pace, m, x, poisson, most, one_s)
+    pace = pace_at(_batch_size(m, x, pace_at, rate, requests, poisson, most))
+    tpot_s = ops.where(
+        steps > 0, steps * pace.mean_s / ops.max(x.output - 1, 1), one_s / m.yield_tokens
+    )
     own_s = ops.max(pace.prompt_steps, 1) * pace.prompt_s
     stay_s = own_s + tpot_s * (x.output - 1)
     prefill_share = ops.min(rate * pace.prompt_steps * pace.prompt_s, 1)
@@ -121,7 +138,7 @@ def serve_open(m: Machine, x: Lengths, rate: float, requests: float, poisson: fl
 
     # It may wait for a place in the batch, by Sakasegawa's formula for many servers. Where the
     # batch slows as it grows, its size swings more, as if there were fewer places.
-    servers = 1 + (most - 1) * ops.min(step(m, 1, x.context).total_s / pace.mean_s, 1)
+    servers = 1 + (most - 1) * ops.min(one_s / pace.mean_s, 1)
     occupied = ops.where(most > 1, ops.min(rate * stay_s / most, load), load)
     waits = occupied ** ((2 * (servers + 1)) ** 0.5 - 1)
     queue_s = poisson * waits / (2 * max_rate * (1 - load)) + (most > 1) * behind_s

@@ -70,7 +70,9 @@ def cache_places(m: Machine, x: Lengths) -> float:
 
 def decode_steps(m: Machine, x: Lengths) -> float:
     """The steps that a request decodes for. The first token comes with its prompt."""
-    return (x.output - 1) / m.yield_tokens
+    # A draft's last step is whole, however few of its tokens are needed.
+    steps = (x.output - 1) / m.yield_tokens + (1 - 1 / m.yield_tokens) / 2
+    return m.ops.max(steps, 1) * (x.output > 1)
 
 
 def chunk_tokens(m: Machine, x: Lengths, running: float, ready_tokens: float) -> float:
@@ -154,7 +156,7 @@ def serve_closed(m: Machine, x: Lengths, users: float, requests: float, is_batch
     in_step = 1 / (1 + (x.output / k.bunch_tokens) ** 2)
     steady = cycle(m, x, n, 1 + (most_bunched - 1) * in_step, False, redone)
     # A new request waits out the steps that are already scheduled, if anyone else is running.
-    typical_step_s = steady.tpot_s * m.yield_tokens
+    typical_step_s = ops.max(steady.time_s - steady.first_s, 0) / ops.max(decode_steps(m, x), 1)
     after_prompts = in_step * ops.max(1 - m.policy.token_budget / (n * x.prompt), 0)
     awaited_s = typical_step_s + after_prompts * ops.max(steady.prompt_step_s - typical_step_s, 0)
     lag_s = k.lag_steps * (n > 1) * awaited_s
