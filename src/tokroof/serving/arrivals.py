@@ -74,6 +74,12 @@ def _pace(
     return _Pace(mean_s, decode_s, prompt_s, x.prompt / chunk, chunk / m.policy.token_budget)
 
 
+def _chance_of_waiting(occupied: float, places: float) -> float:
+    """That a random arrival finds every place taken: Sakasegawa's form of Erlang's formula."""
+    chance: float = occupied ** ((2 * (places + 1)) ** 0.5 - 1)
+    return chance
+
+
 def _batch_size(
     m: Machine, x: Lengths, pace_at: Callable[[float], _Pace],
     rate: float, requests: float, poisson: float, most: float,
@@ -88,10 +94,11 @@ def _batch_size(
         stay_s = steps * pace.mean_s + poisson * own_s * (1 + ops.min(rate * own_s, 1))
         # A short run ends before the batch has filled.
         found = requests * stay_s / (requests / rate + m.k.ramp_share * stay_s)
-        # A Poisson arrival finds the mean batch and adds itself. Even ones hold it between two
-        # whole numbers, and more requests see the larger.
+        # A Poisson arrival finds the mean batch and adds itself, unless it is full. Even ones
+        # hold it between two whole numbers, and more requests see the larger.
+        joins = 1 - _chance_of_waiting(ops.min(found / most, 1), most)
         part = found - ops.floor(found)
-        seen = ops.where(poisson, found + 1, found + part * (1 - part) / ops.max(found, TINY))
+        seen = found + ops.where(poisson, joins, part * (1 - part) / ops.max(found, TINY))
         return ops.max(seen, 1) / decoding - 1
 
     low, high = 1 + 0 * most, most
@@ -136,11 +143,11 @@ def serve_open(m: Machine, x: Lengths, rate: float, requests: float, poisson: fl
     shared = prompting * ops.min(load / ops.max(prefill_share, TINY), 1)
     behind_s = shared**2 * own_s / (2 * (1 - shared * ops.max(pace.fullness, load)))
 
-    # It may wait for a place in the batch, by Sakasegawa's formula for many servers. Where the
-    # batch slows as it grows, its size swings more, as if there were fewer places.
+    # It may wait for a place in the batch. Where the batch slows as it grows, its size swings
+    # more, as if there were fewer places.
     servers = 1 + (most - 1) * ops.min(one_s / pace.mean_s, 1)
     occupied = ops.where(most > 1, ops.min(rate * stay_s / most, load), load)
-    waits = occupied ** ((2 * (servers + 1)) ** 0.5 - 1)
+    waits = _chance_of_waiting(occupied, servers)
     queue_s = poisson * waits / (2 * max_rate * (1 - load)) + (most > 1) * behind_s
     # Chance builds only so long a queue in a finite run. Past capacity, each request after the
     # first batch waits a little longer than the one before.
