@@ -20,7 +20,7 @@ HEADER = "source,model,gpu,mode,concurrency,input_tokens,output_tokens,tpot_ms,t
 
 # Median and 90th-percentile error of the shipped constants on the rows that they were fitted
 # to. It guards against a change that makes them worse; docs/accuracy.md has the held-out figures.
-CEILINGS = {"tpot_ms": (0.063, 0.24), "output_tok_s": (0.067, 0.345), "ttft_ms": (0.1, 0.44)}
+CEILINGS = {"tpot_ms": (0.061, 0.235), "output_tok_s": (0.064, 0.32), "ttft_ms": (0.098, 0.44)}
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """`tokroof refit`."""
 
+import importlib.util
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +10,7 @@ from tokroof.cli.options import option
 from tokroof.cli.output import JsonOutput
 from tokroof.cli.score import ConfigsOption
 from tokroof.engines.constants import FITTED_FILE
+from tokroof.errors import TokroofError
 from tokroof.files import check_writable, write_text
 from tokroof.report.score import refit_document
 
@@ -28,6 +30,8 @@ def command(
     ] = None,
 ) -> None:
     """For maintainers: refit the constants and ranges, and cross-validate them."""
+    if not importlib.util.find_spec("scipy"):
+        raise TokroofError("Refitting needs scipy; in a clone, run pip install -e '.[refit]'.")
     from tokroof.fit.refit import refit
     from tokroof.report.scatter import scatter_svg
 
