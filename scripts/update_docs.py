@@ -21,6 +21,8 @@ from tokroof.cli.app import COMMANDS, app
 ROOT = Path(__file__).resolve().parents[1]
 CONSOLE = re.compile(r"```console\n\$ (tokroof [^\n]*)\n.*?```", re.S)
 PYTHON = re.compile(r"```python\n(.*?)```", re.S)
+# An example that names an address is never run: whatever listens there isn't ours.
+NEEDS_SERVER = re.compile(r"://|\bbench\b")
 # The one line that depends on today's date.
 OLD_PRICE = re.compile(r"(Warning: )?A price from \S+ is over six months old[^.]*\.\n")
 SHARED_BY = 5  # a flag of this many commands is described once
@@ -43,8 +45,9 @@ def with_outputs(text, folder):
         return f"```console\n$ {match[1]}\n{output.rstrip()}\n```"
 
     for code in PYTHON.findall(text):
-        run([sys.executable, "-c", code], folder)
-    return CONSOLE.sub(block, text)
+        if not NEEDS_SERVER.search(code):
+            run([sys.executable, "-c", code], folder)
+    return CONSOLE.sub(lambda m: m[0] if NEEDS_SERVER.search(m[1]) else block(m), text)
 
 
 def rows(command):
