@@ -193,6 +193,11 @@ class TestEngines:
         with pytest.raises(UnsupportedError):
             estimate("llama-3.2-1b", gpu, setup=setup)
 
+    def test_an_old_build_runs_on_the_gpus_of_its_day(self):
+        assert estimate(
+            "llama-3.2-1b", "t4", setup=Setup(engine="trtllm", engine_version="0.9")
+        ).fits
+
     def test_tp_splits_kv_heads_until_they_repeat_and_never_a_latent(self):
         def request(model, tp):
             return estimate(model, "b200", setup=Setup(tp=tp)).memory.request_bytes

@@ -236,6 +236,6 @@ def _remark_on_load(
         by_limit = served.max_running >= server.machine.policy.max_seqs
         limit = "The batch limit (--max-seqs) allows" if by_limit else "The cache holds"
         warnings.append(
-            f"{limit} {plural(int(served.running), 'request')} at once, so "
-            f"{served.running + served.queued - int(served.running):,.0f} wait in a queue."
+            f"{limit} {plural(round(served.running), 'request')} at once, so "
+            f"{served.queued:,.0f} wait in a queue."
         )

@@ -48,6 +48,7 @@ class Engine:
     block_tokens: int
     window_cache: bool  # window layers store only their window
     tiers: tuple[Tier, ...]
+    least_capability: float = 0  # of an NVIDIA GPU
     chunks_above: float = math.inf  # a longer context turns chunking and mixing on
     memory_fraction: float = 1.0
     margin_mib: int = 0  # left free by default

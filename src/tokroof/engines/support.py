@@ -1,13 +1,12 @@
 """What each engine can run on each kind of device, and what it does instead."""
 
-from tokroof.engines.rules import Engine
+from tokroof.engines.rules import Engine, find_engine
 from tokroof.errors import InputError, UnsupportedError
 from tokroof.formats import CacheFormat, WeightFormat, cache_format, weight_format
 from tokroof.hardware.device import Device
 from tokroof.models.shape import Model
 
 BACKENDS = ("cuda", "rocm", "vulkan", "metal", "sycl", "cpu")
-_LEAST_CAPABILITY = {"vllm": 7.0, "sglang": 7.5, "trtllm": 8.0}
 _LEAST_CAPABILITY_FOR = {"awq": 7.5, "fp8": 7.5, "int8": 7.5, "nvfp4": 7.5, "mxfp4": 8.0}
 _USUAL_BACKEND = {"NVIDIA": "cuda", "AMD": "rocm", "Apple": "metal"}
 
@@ -16,8 +15,9 @@ def _below(device: Device, capability: float) -> bool:
     return device.capability is not None and device.capability < capability
 
 
-def _obstacle(name: str, device: Device) -> str | None:
+def _obstacle(engine: Engine, device: Device) -> str | None:
     """Why this engine doesn't run on this device."""
+    name = engine.name
     if name == "mlx":
         return None if device.vendor == "Apple" else "it needs Apple silicon"
     if name == "llamacpp":
@@ -28,7 +28,7 @@ def _obstacle(name: str, device: Device) -> str | None:
         return None
     if device.vendor == "Apple" or device.architecture == "RDNA 2":
         return "it has no back end for it"
-    if _below(device, least := _LEAST_CAPABILITY[name]):
+    if _below(device, least := engine.least_capability):
         return f"it needs compute capability {least}, and this is {device.capability}"
     return None
 
@@ -37,13 +37,17 @@ def default_engine(device: Device, weights: WeightFormat) -> str:
     """vLLM, unless the format or the device calls for another."""
     if weights.family in ("mlx", "gguf"):
         return "mlx" if weights.family == "mlx" else "llamacpp"
-    local = device.kind == "cpu" or device.architecture == "Xe-HPG" or _obstacle("vllm", device)
+    local = (
+        device.kind == "cpu"
+        or device.architecture == "Xe-HPG"
+        or _obstacle(find_engine("vllm"), device)
+    )
     return "llamacpp" if local else "vllm"
 
 
 def check_device(engine: Engine, device: Device, warnings: list[str]) -> None:
     """Refuse an engine that doesn't run on the device."""
-    if reason := _obstacle(engine.name, device):
+    if reason := _obstacle(engine, device):
         other = "vllm" if engine.name == "llamacpp" else "llamacpp"
         fix = "Use a GGUF type such as Q4_K_M" if engine.name == "mlx" else f"Use --engine {other}"
         _refuse(engine, f"run on the {device.name}: {reason}", fix, "engine", warnings)
@@ -163,7 +167,7 @@ def choose_cache(
         )
         notes.append(f"{engine.title} has no {cache.name} cache; used its nearest, {nearest}.")
         cache = cache_format(nearest)
-    if engine.name == "vllm" and _below(device, 8.0):
+    if "vllm-v1" in engine.tags and _below(device, 8.0):
         what = f"keep a {cache.name} cache on the {device.name}"
         _refuse(engine, what, "Drop --kv-dtype, or use llama.cpp's q8_0", "kv_dtype", warnings)
     if engine.server and not eight_bit and not device.fp4_flops:
