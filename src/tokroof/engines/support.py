@@ -155,8 +155,10 @@ def choose_cache(
         if engine.name == "trtllm" and weights.family == "nvfp4":
             notes.append("Assumed an FP8 cache, which NVFP4 checkpoints ask for; see --kv-dtype.")
             return cache_format("fp8")
-        wide = engine.name != "llamacpp" and weights.name in ("fp32", "bf16")
-        return cache_format(weights.name if wide else "fp16")
+        if engine.name != "llamacpp" and weights.family == "float":
+            return cache_format(weights.name)
+        keeps_bf16 = engine.server and device.bf16 and model.weights != "fp16"
+        return cache_format("bf16" if keeps_bf16 else "fp16")
     cache = cache_format(asked)
     if cache.element_bytes >= 2 or engine.name in ("mlx", "transformers"):
         return cache

@@ -65,7 +65,8 @@ class Measurement:
         arrivals = row.text("arrivals").lower().replace("constant", "even") or "poisson"
         kinds: dict[str, dict[str, Any]] = {
             "static": {"batch": users},
-            "offline": {"batch": requests or users},
+            # Queued at a server, unlike a static batch, which some engines run in process.
+            "offline": {"users": requests or users, "requests": requests or users},
             "closed": {"users": users, "requests": requests},
             "open": {
                 "rate": row.number("request_rate"),
