@@ -1,22 +1,18 @@
 """`tokroof plan`."""
 
 import re
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from tokroof.cli.flags import Group, Option
 from tokroof.cli.options import ModelArgument, SetupFlags, Text, load_flags, option
 from tokroof.cli.output import ReportOutput
-from tokroof.deployment.args import parse_load
+from tokroof.cli.traffic import read_traffic
 from tokroof.errors import InputError
 from tokroof.planning.args import parse_budget, parse_dollars, parse_target
 from tokroof.planning.request import ApiPrice, Ownership, PlanOptions, Target
 from tokroof.planning.search import plan
 from tokroof.report.plan import SHOWN, plan_document
 from tokroof.units import flag, parse_number
-from tokroof.workload import Load
-
-if TYPE_CHECKING:
-    from tokroof.traces import Trace
 
 _CLASS_NAMES = {"datacentre": "datacenter", "mac": "unified"}
 
@@ -86,20 +82,6 @@ def _api(
     return ApiPrice(output=numbers["api_price"], input=numbers.get("api_input_price", 0))
 
 
-def _traffic(typed: dict[str, Text], trace: Text, speedup: Text) -> "Load | Trace":
-    if trace is None:
-        if speedup is not None:
-            raise InputError("--speedup needs --trace FILE; or raise --rate.", field="speedup")
-        return parse_load(typed)
-    from tokroof.traces import read_trace  # it imports numpy
-
-    if given := [name for name, text in typed.items() if text and name != "prefix_hit"]:
-        raise InputError(f"A trace has its own times and lengths; drop {flag(given[0])}.")
-    times = parse_number((speedup or "1").lower().removesuffix("x"), "speedup")
-    hit = None if typed["prefix_hit"] is None else parse_load(typed).prefix_hit
-    return read_trace(trace, times, prefix_hit=hit)
-
-
 def command(
     model: ModelArgument,
     *,
@@ -151,5 +133,5 @@ def command(
         lengths=lengths and lengths.strip().lower(),
         setup=setup,
     )
-    result = plan(model, _traffic(typed, trace, speedup), target, options)
+    result = plan(model, read_traffic(typed, trace, speedup), target, options)
     out.show(result, plan_document(result, show_all=show_all), answer=bool(result.options))

@@ -6,13 +6,10 @@ from typing import Annotated
 from tokroof.cli.flags import Group
 from tokroof.cli.options import GpuOption, ModelArgument, SetupFlags, Text, load_flags, option
 from tokroof.cli.output import ReportOutput
-from tokroof.deployment.args import parse_load
-from tokroof.errors import InputError
+from tokroof.cli.traffic import read_traffic
 from tokroof.report.simulate import simulation_document
 from tokroof.simulation import SimulateOptions, simulate
-from tokroof.traces import Trace, read_trace
-from tokroof.units import flag, parse_count, parse_number, parse_seconds
-from tokroof.workload import Load
+from tokroof.units import parse_count, parse_number, parse_seconds
 
 _BAR = 30
 
@@ -43,23 +40,6 @@ def _flags(
     )
 
 
-def _traffic(typed: dict[str, Text], trace: Text, speedup: Text) -> Load | Trace:
-    load = parse_load(typed)
-    if trace is None:
-        if speedup is not None:
-            raise InputError("--speedup needs --trace FILE; or raise --rate.", field="speedup")
-        return load
-    for name, text in typed.items():
-        if text is not None and name not in ("requests", "prefix_hit"):
-            raise InputError(f"A trace has its own times and lengths; drop {flag(name)}.")
-    return read_trace(
-        trace,
-        1 if speedup is None else parse_number(speedup.lower().removesuffix("x"), "speedup"),
-        requests=load.requests,
-        prefix_hit=None if typed["prefix_hit"] is None else load.prefix_hit,
-    )
-
-
 def command(
     model: ModelArgument,
     gpu: GpuOption,
@@ -74,5 +54,5 @@ def command(
     out: ReportOutput,
 ) -> None:
     """Latency percentiles under a load or a recorded trace. --csv prints the timeline."""
-    result = simulate(model, gpu, _traffic(load, trace, speedup), setup, options=options)
+    result = simulate(model, gpu, read_traffic(load, trace, speedup), setup, options=options)
     out.show(result, simulation_document(result), answer=result.failed < result.requests)

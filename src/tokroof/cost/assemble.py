@@ -8,7 +8,6 @@ from tokroof.cost.machine import Machine, Offload, Peaks, Policy, Work
 from tokroof.cost.memory import Memory
 from tokroof.cost.work import choose_peaks, count_offload, count_work
 from tokroof.deployment.resolve import Deployment
-from tokroof.errors import InputError
 from tokroof.workload import Load
 
 
@@ -50,12 +49,7 @@ def _parts(d: Deployment) -> _Parts:
 def assemble(deployment: Deployment, load: Load) -> Server:
     """Start the deployment with the engine's defaults for this load."""
     max_context = deployment.setup.max_context or load.total_tokens
-    if max_context < load.total_tokens:
-        raise InputError(
-            f"A request of {load.total_tokens:,} tokens is longer than --max-context "
-            f"{max_context:,}; raise it, or shorten the request.",
-            field="max_context",
-        )
+    deployment.setup.check_context(load)
     unsplit = 0 if deployment.engine.chunks else load.input_tokens
     slots = load.batch if deployment.engine.whole_batch else None
     return _assemble(deployment, max_context, unsplit, slots)

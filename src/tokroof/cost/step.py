@@ -16,21 +16,10 @@ COPY_FROM_TOKENS = 32  # from here llama.cpp copies the weights to the GPU for e
 
 
 class Step(NamedTuple):
-    """A step's terms in seconds. A `_read_s` and a `_math_s` overlap, and give the term's time."""
+    """A step's seconds, by where they go."""
 
     total_s: float
-    dense_s: float
-    dense_read_s: float
-    dense_math_s: float
-    experts_s: float
-    experts_read_s: float
-    experts_math_s: float
-    head_s: float
-    head_read_s: float
-    head_math_s: float
-    attention_s: float
-    attention_read_s: float
-    attention_math_s: float
+    overlapped: tuple[Term, Term, Term, Term]  # dense matmuls, experts, output head, attention
     activations_s: float
     link_s: float
     overhead_s: float  # kernel launches, scheduling, sampling, and waiting for the host
@@ -41,11 +30,6 @@ class Step(NamedTuple):
     experts_hit: float
     cache_bytes: float
     attention_flops: float
-
-    @property
-    def overlapped(self) -> tuple[tuple[float, ...], ...]:
-        """Time, read time and arithmetic time of dense, experts, head and attention."""
-        return self[1:4], self[4:7], self[7:10], self[10:13]
 
 
 def _overlap(a: float, b: float, knee: float) -> float:
@@ -121,7 +105,7 @@ def step(
     host_s = launched * launch_s + streamed * k.host_sequence_s
     own_s = _overlap(busy_s + kernels_s(m), host_s, _HOST_KNEE) + k.step_s + rows * k.sequence_s
     return Step(
-        own_s + draft_s, *dense, *experts, *head, *attention,
+        own_s + draft_s, (dense, experts, head, attention),
         activations_s, link_s, own_s - busy_s, cpu_s, draft_s,
         tokens, rows, hit, cache_bytes, flops,
     )  # fmt: skip

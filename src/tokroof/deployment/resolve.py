@@ -107,7 +107,7 @@ def resolve(model: Model, device: Device, setup: Setup) -> Deployment:
             )
         flash = True
     stored = _stored(model, engine, weights, setup.weights_gib, notes, warnings)
-    tags = tags_for(engine, device, weights, cache, backend, flash_attention=flash)
+    tags = tags_for(engine, device, weights, backend, flash_attention=flash)
     profile = setup.profile if isinstance(setup.profile, Profile) else None
     if profile and (profile.gpu, profile.engine) != (device.slug, engine.name):
         warnings.append(

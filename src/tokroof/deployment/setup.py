@@ -8,7 +8,7 @@ from tokroof.files import StrPath
 from tokroof.hardware.device import MAX_GPUS, Device
 from tokroof.models.shape import Model
 from tokroof.units import check_count, check_range, flag
-from tokroof.workload import MAX_TOKENS, MAX_USERS
+from tokroof.workload import MAX_TOKENS, MAX_USERS, Load
 
 DRAFT_HEADS = "heads"
 
@@ -64,3 +64,12 @@ class Setup:
                 raise InputError(f"{flag(name)} needs --draft MODEL or --draft heads.", field=name)
         if self.host is not None and not (self.cpu_layers or self.cpu_experts):
             raise InputError("--host needs --cpu-layers or --cpu-experts.", field="host")
+
+    def check_context(self, load: Load) -> None:
+        """Refuse a request that is longer than `max_context`."""
+        if self.max_context and self.max_context < load.total_tokens:
+            raise InputError(
+                f"A request of {load.total_tokens:,} tokens is longer than --max-context "
+                f"{self.max_context:,}; raise it, or shorten the request.",
+                field="max_context",
+            )

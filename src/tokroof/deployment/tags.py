@@ -2,7 +2,7 @@
 
 from tokroof.engines.rules import Engine
 from tokroof.engines.support import native_flops
-from tokroof.formats import CacheFormat, WeightFormat
+from tokroof.formats import WeightFormat
 from tokroof.hardware.device import Device
 
 _NVIDIA = (
@@ -33,8 +33,8 @@ def _device_tags(device: Device) -> set[str]:
         device.capability is None and device.kind == "datacenter"
     ):
         tags.add("hbm")
-    else:
-        tags.add("gddr-ecc" if device.kind == "datacenter" else "gddr")
+    elif device.kind == "datacenter":
+        tags.add("gddr-ecc")
     if (device.capability or 8) < 8:
         tags.add("pre-ampere")
     tags.add("matrix-units" if device.matrix_units else "shaders-only")
@@ -63,20 +63,18 @@ def _format_tags(device: Device, weights: WeightFormat) -> set[str]:
 
 
 def tags_for(
-    engine: Engine, device: Device, weights: WeightFormat, cache: CacheFormat, backend: str,
+    engine: Engine, device: Device, weights: WeightFormat, backend: str,
     *, flash_attention: bool,
 ) -> frozenset[str]:  # fmt: skip
     """Everything that a constant may depend on. No tag names a model or a source."""
-    # MLX and llama.cpp write their own kernels; the rest call the vendor's libraries.
-    kernels = "own-kernels" if engine.name in ("llamacpp", "mlx") else "vendor-kernels"
-    tags = {engine.name, *engine.tags, kernels, backend}
+    tags = {engine.name, *engine.tags, backend}
+    if engine.name in ("llamacpp", "mlx"):  # the rest call the vendor's libraries
+        tags.add("own-kernels")
     tags |= _device_tags(device) | _format_tags(device, weights)
     if not device.matrix_units:
         tags.discard("llamacpp-widens")
     if engine.server:
         tags.add("server")
-    if cache.element_bytes < 2:
-        tags.add("small-cache")
     if not flash_attention:
         tags.add("no-flash")
     return frozenset(tags)

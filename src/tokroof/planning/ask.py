@@ -101,12 +101,7 @@ def _lasting(load: Load, setup: Setup) -> Load:
             raise InputError(
                 f"A plan is for lasting traffic; give --rate or --users, not --{name}.", field=name
             )
-    if setup.max_context and setup.max_context < load.total_tokens:
-        raise InputError(
-            f"A request of {load.total_tokens:,} tokens is longer than --max-context "
-            f"{setup.max_context:,}; raise it, or shorten the request.",
-            field="max_context",
-        )
+    setup.check_context(load)
     return load if load.rate else dataclasses.replace(load, users=load.users or 1)
 
 

@@ -25,7 +25,7 @@ from tokroof.workload import Load
 QUEUE_RUN_S = 600  # a growing queue has no mean, so that of an endless run is taken over this
 _QUEUE_RUN = 10_000  # and the most that chance builds, over this many requests
 _LUMPINESS = 2  # chosen to match the simulator
-_BISECTIONS, _SECANTS = 3, 1
+_BISECTIONS = 3
 
 
 def serve(m: Machine, load: Load) -> Served:
@@ -52,13 +52,18 @@ class _Pace(NamedTuple):
     fullness: float  # of such a step's room for prompts
 
 
+def _chance_of_company(m: Machine, others: float, poisson: float) -> float:
+    """That any other request is running, when this many are on average."""
+    return m.ops.where(poisson, 1 - math.e**-others, m.ops.min(others, 1))
+
+
 def _pace(
     m: Machine, x: Lengths, poisson: float, most: float, one_s: float, decoding: float
 ) -> _Pace:
     ops, mixes, steps = m.ops, m.policy.mixes, decode_steps(m, x)
     # Kernels change between one token and a few, so the time alone is counted apart.
     others = ops.max(decoding - 1, TINY)
-    accompanied = ops.where(poisson, 1 - math.e**-others, ops.min(others, 1))
+    accompanied = _chance_of_company(m, others, poisson)
     accompanied = ops.max(accompanied, ops.min(others / ops.max(most - 1, TINY), 1))
     company_s = step(m, 1 + others / accompanied, x.context).total_s
     decode_s = one_s + accompanied * (company_s - one_s)
@@ -104,15 +109,18 @@ def _batch_size(
     low, high = 1 + 0 * most, most
     at_low, at_high = excess(low), excess(high)
     overfull = at_high >= 0
-    for turn in range(_BISECTIONS + _SECANTS + 1):
+
+    def secant() -> float:
+        """Where the excess is 0: exact for a step that is linear."""
         along = ops.min(at_low / ops.max(at_low - at_high, TINY), 1)
-        secant = 1 / (1 / low + along * (1 / high - 1 / low))  # exact for a step that is linear
-        batch = (low * high) ** 0.5 if turn < _BISECTIONS else secant
-        if turn < _BISECTIONS + _SECANTS:
-            at = excess(batch)
-            low, at_low = ops.where(at > 0, batch, low), ops.where(at > 0, at, at_low)
-            high, at_high = ops.where(at > 0, high, batch), ops.where(at > 0, at_high, at)
-    return ops.where(overfull, most, batch)
+        return 1 / (1 / low + along * (1 / high - 1 / low))
+
+    for turn in range(_BISECTIONS + 1):
+        batch = (low * high) ** 0.5 if turn < _BISECTIONS else secant()
+        at = excess(batch)
+        low, at_low = ops.where(at > 0, batch, low), ops.where(at > 0, at, at_low)
+        high, at_high = ops.where(at > 0, high, batch), ops.where(at > 0, at_high, at)
+    return ops.where(overfull, most, secant())
 
 
 def serve_open(m: Machine, x: Lengths, rate: float, requests: float, poisson: float) -> Served:
@@ -134,8 +142,7 @@ def serve_open(m: Machine, x: Lengths, rate: float, requests: float, poisson: fl
     prefill_share = ops.min(rate * pace.prompt_steps * pace.prompt_s, 1)
 
     # A prompt waits out the step in progress, and those already scheduled.
-    others = rate * steps * pace.mean_s
-    decoding = ops.where(poisson, 1 - math.e**-others, ops.min(others, 1))
+    decoding = _chance_of_company(m, rate * steps * pace.mean_s, poisson)
     prompting = poisson * prefill_share  # even arrivals don't meet each other's prompts
     plain_s = ops.where(poisson, (1 - prefill_share) * pace.decode_s, pace.mean_s)
     lag_s = decoding * (plain_s / 2 + m.k.lag_steps * pace.mean_s) + prompting * own_s / 2
@@ -161,4 +168,4 @@ def serve_open(m: Machine, x: Lengths, rate: float, requests: float, poisson: fl
     drain_s = backlog_s + stay_s * (1 + pace.decode_s / pace.mean_s) / 2
     served = ops.min(ops.where(endless, rate, requests / (requests / rate + drain_s)), max_rate)
     running, queued = ops.min(rate * stay_s, most), ops.min(rate, max_rate) * queue_s
-    return Served(ttft_s, tpot_s, served * x.output, running, queued, most, max_rate, prefill_share)
+    return Served(ttft_s, tpot_s, served * x.output, running, queued, most, max_rate)

@@ -45,7 +45,6 @@ class Served(NamedTuple):
     queued: float  # requests waiting for a place in it
     max_running: float
     max_rate: float  # requests a second that the replica sustains; only for an arrival rate
-    prefill_share: float  # of the time, spent in steps that carry prompts
 
 
 class Cycle(NamedTuple):
@@ -54,7 +53,6 @@ class Cycle(NamedTuple):
     time_s: float
     first_s: float  # from a request's admission to its first token
     tpot_s: float
-    prefill_s: float  # spent in steps that carry prompts
     prompt_step_s: float
     decode_step_s: float
     tail_steps: float  # decode steps left when the last request to start has ridden out the cycle
@@ -118,12 +116,10 @@ def cycle(
     tpot_s = ops.where(
         decodes > 0, decode_s / ops.max(x.output - 1, 1), decode_step_s / m.yield_tokens
     )
-    prefill_s = prompt_steps * prompt_step_s
     return Cycle(
         time_s,
         time_s - decode_s,
         tpot_s,
-        prefill_s,
         prompt_step_s,
         decode_step_s,
         ridden_steps,
@@ -166,7 +162,6 @@ def serve_closed(m: Machine, x: Lengths, users: float, requests: float, is_batch
     period_s = ops.max(steady.time_s, (steady.time_s + front_s + lag_s) * n / users)
     ttft_s = period_s * users / n - steady.tpot_s * (x.output - 1)
     tpot_s, rate = steady.tpot_s, n / period_s
-    prefill_share = steady.prefill_s / steady.time_s
 
     if ops.any(requests < LONG_RUN):
         # The run starts with one burst of prompts, and ends with a batch that thins out.
@@ -181,5 +176,4 @@ def serve_closed(m: Machine, x: Lengths, users: float, requests: float, is_batch
         ttft_s = (first_users_s + (requests - users) * ttft_s) / requests
         tpot_s = (burst.tpot_s + (waves - 1) * steady.tpot_s) / waves
         rate = requests / run_s
-        prefill_share = (burst.prefill_s + (waves - 1) * steady.prefill_s) / run_s
-    return Served(ttft_s, tpot_s, rate * x.output, n, users - n, max_running, 0, prefill_share)
+    return Served(ttft_s, tpot_s, rate * x.output, n, users - n, max_running, 0)
