@@ -3,9 +3,9 @@
 import sys
 import time
 
-from tokroof.deployment.setup import Setup
-from tokroof.simulation import SimulateOptions, simulate
-from tokroof.workload import Load
+from tokroof.analysis.simulate import SimulateOptions, simulate
+from tokroof.core.specs.load import Load
+from tokroof.core.specs.setup import Setup
 
 VARIED = {"lengths": "lognormal"}
 # Llama-3.1-8B on an H100. Each case is a load, a set-up and options.

@@ -14,8 +14,8 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from tokroof.files import DATA, parse_json, read_text, write_text
-from tokroof.models.config import read_config
+from tokroof.inputs.files import DATA, parse_json, read_text, write_text
+from tokroof.inputs.models.config import read_config
 
 
 def fp8_except(*modules):

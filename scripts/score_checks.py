@@ -13,23 +13,23 @@ from statistics import fmean, median
 
 import numpy as np
 
-from tokroof.benchmark.measurements import Point, gather
-from tokroof.calibration.factors import Predictor, fit, log_measured
-from tokroof.calibration.fitting import fit_profile
-from tokroof.deployment.resolve import deploy
-from tokroof.deployment.setup import Setup
-from tokroof.diagnosis.judge import diagnose
-from tokroof.diagnosis.verdict import check
-from tokroof.engines.constants import all_constants
-from tokroof.engines.profile import METRICS
+from tokroof.analysis.calibration.factors import Predictor, fit, log_measured
+from tokroof.analysis.calibration.fitting import fit_profile
+from tokroof.analysis.diagnosis.judge import diagnose
+from tokroof.analysis.diagnosis.verdict import check
+from tokroof.analysis.observed import Observation, Observed
+from tokroof.analysis.simulate import simulate
+from tokroof.bench.measurements import Point, gather
+from tokroof.core.predict import predict
+from tokroof.core.specs.load import Load
+from tokroof.core.specs.setup import Setup
+from tokroof.engines.resolve import deploy
 from tokroof.errors import InputError
-from tokroof.fit import table
-from tokroof.fit.speed import Sample, SpeedFit
-from tokroof.hardware.catalog import load_device
-from tokroof.observed import Observation, Observed
-from tokroof.predict import predict
-from tokroof.simulation import simulate
-from tokroof.workload import Load
+from tokroof.fitting import table
+from tokroof.fitting.speed import Sample, SpeedFit
+from tokroof.inputs.constants import all_constants
+from tokroof.inputs.hardware.catalog import load_device
+from tokroof.inputs.profiles import METRICS
 
 MODELS = ("qwen3-4b", "llama-2-7b", "llama-3.1-8b", "qwen3-32b", "qwen3-30b-a3b", "llama-3.1-70b")
 GPUS = ("h100-sxm", "a100-sxm-80gb", "l40s", "l4", "rtx-4090", "rtx-3090", "mi300x")

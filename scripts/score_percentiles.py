@@ -9,9 +9,9 @@ import statistics
 import sys
 from collections import defaultdict
 
+from tokroof.analysis.simulate import SPREADS, SimulateOptions, simulate_deployment
 from tokroof.errors import InputError
-from tokroof.fit.table import read_measurements
-from tokroof.simulation import SPREADS, SimulateOptions, simulate_deployment
+from tokroof.fitting.table import read_measurements
 
 LATENCIES = {"ttft_p99_ms": "ttft_ms", "tpot_p99_ms": "tpot_ms"}
 

@@ -4,9 +4,9 @@ import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
-from tokroof.benchmark.measurements import Point, gather
-from tokroof.estimates import estimate
-from tokroof.workload import Load
+from tokroof.analysis.estimate import estimate
+from tokroof.bench.measurements import Point, gather
+from tokroof.core.specs.load import Load
 
 SCRIPT = Path(__file__).parents[1] / "scripts" / "score_checks.py"
 checks = SimpleNamespace(**runpy.run_path(str(SCRIPT)))

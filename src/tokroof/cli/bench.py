@@ -6,10 +6,10 @@ from typing import Annotated
 
 import click
 
-from tokroof.benchmark.options import BenchOptions
+from tokroof.bench.options import BenchOptions
 from tokroof.cli.flags import Argument, Group, Option
 from tokroof.cli.output import ReportOutput
-from tokroof.files import check_writable
+from tokroof.inputs.files import check_writable
 from tokroof.report.bench import bench_document, save_bench
 from tokroof.units import parse_count, parse_counts, parse_number, parse_seconds, parse_tokens
 
@@ -77,7 +77,7 @@ def command(
     TOKROOF_API_KEY is sent to the URL. If it is unset, OPENAI_API_KEY is sent, but only to
     localhost or https://api.openai.com. Ctrl-C keeps what was measured.
     """
-    from tokroof.benchmark.run import bench  # slow to import, and --help loads this module
+    from tokroof.bench.run import bench  # slow to import, and --help loads this module
 
     if out:
         check_writable(out)

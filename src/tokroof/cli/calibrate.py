@@ -7,10 +7,10 @@ from tokroof.cli.flags import Group
 from tokroof.cli.options import GpuOption, ModelArgument, Text, option, setup_flags
 from tokroof.cli.output import TableOutput
 from tokroof.cli.results import TypedLoad, read_flag
-from tokroof.deployment.args import parse_load
-from tokroof.deployment.setup import Setup
+from tokroof.core.specs.setup import Setup
 from tokroof.errors import InputError
-from tokroof.files import check_writable
+from tokroof.inputs.files import check_writable
+from tokroof.inputs.options import parse_load
 
 
 def command(
@@ -30,7 +30,7 @@ def command(
     It reads the same results as diagnose. Flags override what the files say.
     """
     # numpy is slow to import, and --help loads this module.
-    from tokroof.calibration.fitting import calibrate
+    from tokroof.analysis.calibration.fitting import calibrate
     from tokroof.report.calibrate import calibrate_document
 
     if out is not None:

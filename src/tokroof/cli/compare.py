@@ -2,12 +2,12 @@
 
 from typing import Annotated
 
+from tokroof.analysis.compare import DEFAULT_USERS, compare
+from tokroof.analysis.estimate import REAL_TIME_TOK_S
 from tokroof.cli.flags import Argument, Group
 from tokroof.cli.options import LengthFlags, ModelArgument, Text, option, setup_flags
 from tokroof.cli.output import ReportOutput
-from tokroof.comparison import DEFAULT_USERS, compare
-from tokroof.deployment.args import parse_setups
-from tokroof.estimates import REAL_TIME_TOK_S
+from tokroof.inputs.options import parse_setups
 from tokroof.report.compare import compare_document
 from tokroof.units import parse_counts, parse_number
 

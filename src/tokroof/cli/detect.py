@@ -5,7 +5,7 @@ from typing import Annotated
 
 from tokroof.cli.flags import Option
 from tokroof.cli.output import JsonOutput
-from tokroof.hardware.detect import detect
+from tokroof.inputs.hardware.detect import detect
 from tokroof.report.hardware import detection_document
 
 

@@ -2,12 +2,12 @@
 
 from typing import Annotated
 
+from tokroof.analysis.diagnosis.judge import diagnose
 from tokroof.cli.flags import Option
 from tokroof.cli.options import GpuOption, ModelArgument, SetupFlags, Text, option
 from tokroof.cli.output import ReportOutput
 from tokroof.cli.results import TypedLoad, read_flag
-from tokroof.deployment.args import parse_load
-from tokroof.diagnosis.judge import diagnose
+from tokroof.inputs.options import parse_load
 from tokroof.report.diagnose import diagnose_document
 from tokroof.units import parse_number
 

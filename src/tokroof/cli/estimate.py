@@ -2,13 +2,13 @@
 
 from typing import Annotated
 
+from tokroof.analysis.estimate import estimate
+from tokroof.analysis.explain import explain
 from tokroof.cli.flags import Option
 from tokroof.cli.options import GpuOption, LoadFlags, ModelArgument, SetupFlags
 from tokroof.cli.output import TableOutput
-from tokroof.estimates import estimate
 from tokroof.report.estimate import estimate_document
 from tokroof.report.export import to_data
-from tokroof.working import explain
 
 
 def command(

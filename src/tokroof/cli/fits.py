@@ -2,13 +2,13 @@
 
 from typing import Annotated
 
+from tokroof.analysis.estimate import REAL_TIME_TOK_S
+from tokroof.analysis.fits import DEFAULT_CONTEXT, fits
 from tokroof.cli.flags import Group, Option
 from tokroof.cli.options import GpuOption, Text, option, setup_flags
 from tokroof.cli.output import TableOutput
-from tokroof.deployment.setup import Setup
-from tokroof.estimates import REAL_TIME_TOK_S
+from tokroof.core.specs.setup import Setup
 from tokroof.report.fits import fits_document
-from tokroof.shortlist import DEFAULT_CONTEXT, fits
 from tokroof.units import parse_number, parse_tokens
 
 _FOR_ONE_MODEL = (

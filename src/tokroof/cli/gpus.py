@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Annotated
 
+from tokroof.analysis.listing import list_gpus
 from tokroof.cli.flags import Argument, Option
 from tokroof.cli.output import TableOutput
-from tokroof.hardware.listing import list_gpus
 from tokroof.report.hardware import gpus_document
 from tokroof.units import parse_gigabytes
 

@@ -2,9 +2,9 @@
 
 from typing import Annotated
 
+from tokroof.analysis.describe import DEFAULT_CONTEXT_TOKENS, describe_model
 from tokroof.cli.flags import Argument, Option
 from tokroof.cli.output import TableOutput
-from tokroof.describe import DEFAULT_CONTEXT_TOKENS, describe_model
 from tokroof.report.models import model_document
 from tokroof.units import parse_tokens
 

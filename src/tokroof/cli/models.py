@@ -2,9 +2,9 @@
 
 from typing import Annotated
 
+from tokroof.analysis.describe import list_models
 from tokroof.cli.flags import Argument
 from tokroof.cli.output import TableOutput
-from tokroof.describe import list_models
 from tokroof.report.models import models_document
 
 

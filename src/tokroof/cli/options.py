@@ -3,9 +3,9 @@
 from typing import Annotated
 
 from tokroof.cli.flags import Argument, Group, Option
-from tokroof.deployment.args import parse_load, parse_setup
-from tokroof.deployment.setup import Setup
-from tokroof.workload import Load
+from tokroof.core.specs.load import Load
+from tokroof.core.specs.setup import Setup
+from tokroof.inputs.options import parse_load, parse_setup
 
 Text = str | None
 

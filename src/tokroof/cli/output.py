@@ -9,7 +9,7 @@ import click
 
 from tokroof.cli.flags import Group, Option
 from tokroof.errors import InputError
-from tokroof.files import check_writable, write_text
+from tokroof.inputs.files import check_writable, write_text
 from tokroof.report.document import Document
 from tokroof.report.export import to_csv, to_json
 from tokroof.report.terminal import render

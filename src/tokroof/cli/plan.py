@@ -3,14 +3,14 @@
 import re
 from typing import Annotated
 
+from tokroof.analysis.planning.args import parse_budget, parse_dollars, parse_target
+from tokroof.analysis.planning.request import ApiPrice, Ownership, PlanOptions, Target
+from tokroof.analysis.planning.search import plan
 from tokroof.cli.flags import Group, Option
 from tokroof.cli.options import ModelArgument, SetupFlags, Text, load_flags, option
 from tokroof.cli.output import ReportOutput
 from tokroof.cli.traffic import read_traffic
 from tokroof.errors import InputError
-from tokroof.planning.args import parse_budget, parse_dollars, parse_target
-from tokroof.planning.request import ApiPrice, Ownership, PlanOptions, Target
-from tokroof.planning.search import plan
 from tokroof.report.plan import SHOWN, plan_document
 from tokroof.units import flag, parse_number
 

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import click
 
+from tokroof.analysis.listing import list_prices
 from tokroof.cli.flags import Option, to_command
 from tokroof.cli.output import JsonOutput, TableOutput
 from tokroof.errors import InputError
-from tokroof.hardware.listing import list_prices
-from tokroof.hardware.price_update import update_prices
+from tokroof.inputs.hardware.price_update import update_prices
 from tokroof.report.hardware import prices_document, update_document
 from tokroof.units import parse_seconds
 

@@ -9,9 +9,9 @@ from tokroof.cli.flags import Argument
 from tokroof.cli.options import option
 from tokroof.cli.output import JsonOutput
 from tokroof.cli.score import ConfigsOption
-from tokroof.engines.constants import FITTED_FILE
 from tokroof.errors import TokroofError
-from tokroof.files import check_writable, write_text
+from tokroof.inputs.constants import FITTED_FILE
+from tokroof.inputs.files import check_writable, write_text
 from tokroof.report.score import refit_document
 
 
@@ -32,7 +32,7 @@ def command(
     """For maintainers: refit the constants and ranges, and cross-validate them."""
     if not importlib.util.find_spec("scipy"):
         raise TokroofError("Refitting needs scipy; in a clone, run pip install -e '.[refit]'.")
-    from tokroof.fit.refit import refit
+    from tokroof.fitting.refit import refit
     from tokroof.report.scatter import scatter_svg
 
     if chart:

@@ -4,12 +4,12 @@ import sys
 from collections.abc import Mapping
 from typing import Annotated
 
-from tokroof.benchmark.measurements import Measurements
-from tokroof.benchmark.results import MAX_FILE_BYTES, parse_results, read_results
+from tokroof.analysis.observed import with_typed_lengths
+from tokroof.bench.measurements import Measurements
+from tokroof.bench.results import MAX_FILE_BYTES, parse_results, read_results
 from tokroof.cli.flags import Group
 from tokroof.cli.options import load_flags
-from tokroof.files import decode
-from tokroof.observed import with_typed_lengths
+from tokroof.inputs.files import decode
 
 TypedLoad = Annotated[dict[str, object], Group(load_flags, raw=True)]
 

@@ -6,8 +6,8 @@ from typing import Annotated
 from tokroof.cli.flags import Argument
 from tokroof.cli.options import option
 from tokroof.cli.output import TableOutput
-from tokroof.files import check_writable, write_text
-from tokroof.fit.score import score
+from tokroof.fitting.score import score
+from tokroof.inputs.files import check_writable, write_text
 from tokroof.report.export import to_csv
 from tokroof.report.score import score_document
 

@@ -3,12 +3,12 @@
 import sys
 from typing import Annotated
 
+from tokroof.analysis.simulate import SimulateOptions, simulate
 from tokroof.cli.flags import Group
 from tokroof.cli.options import GpuOption, ModelArgument, SetupFlags, Text, load_flags, option
 from tokroof.cli.output import ReportOutput
 from tokroof.cli.traffic import read_traffic
 from tokroof.report.simulate import simulation_document
-from tokroof.simulation import SimulateOptions, simulate
 from tokroof.units import parse_count, parse_number, parse_seconds
 
 _BAR = 30

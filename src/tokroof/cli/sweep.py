@@ -2,9 +2,9 @@
 
 from typing import Annotated
 
+from tokroof.analysis.estimate import sweep
 from tokroof.cli.options import GpuOption, LengthFlags, ModelArgument, SetupFlags, Text, option
 from tokroof.cli.output import ReportOutput
-from tokroof.estimates import sweep
 from tokroof.report.estimate import sweep_document
 from tokroof.units import parse_counts
 

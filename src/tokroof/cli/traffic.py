@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from tokroof.cli.options import Text
-from tokroof.deployment.args import parse_load
+from tokroof.core.specs.load import Load
 from tokroof.errors import InputError
+from tokroof.inputs.options import parse_load
 from tokroof.units import flag, parse_number
-from tokroof.workload import Load
 
 if TYPE_CHECKING:
-    from tokroof.traces import Trace
+    from tokroof.inputs.traces import Trace
 
 
 def read_traffic(typed: Mapping[str, Text], trace: Text, speedup: Text) -> "Load | Trace":
@@ -20,7 +20,7 @@ def read_traffic(typed: Mapping[str, Text], trace: Text, speedup: Text) -> "Load
         if speedup is not None:
             raise InputError("--speedup needs --trace FILE; or raise --rate.", field="speedup")
         return load
-    from tokroof.traces import read_trace  # it imports numpy
+    from tokroof.inputs.traces import read_trace  # it imports numpy
 
     for name, text in typed.items():
         if text is not None and name not in ("requests", "prefix_hit"):

@@ -7,10 +7,10 @@ import tomllib
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tokroof.core.specs.device import Device
 from tokroof.errors import InputError, did_you_mean
-from tokroof.files import DATA
-from tokroof.formats import weight_format
-from tokroof.hardware.device import Device
+from tokroof.inputs.files import DATA
+from tokroof.inputs.formats import weight_format
 from tokroof.units import GIB
 
 

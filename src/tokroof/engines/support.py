@@ -1,10 +1,10 @@
 """What each engine can run on each kind of device, and what it does instead."""
 
+from tokroof.core.specs.device import Device
+from tokroof.core.specs.model import Model
 from tokroof.engines.rules import Engine, find_engine
 from tokroof.errors import InputError, UnsupportedError
-from tokroof.formats import CacheFormat, WeightFormat, cache_format, weight_format
-from tokroof.hardware.device import Device
-from tokroof.models.shape import Model
+from tokroof.inputs.formats import CacheFormat, WeightFormat, cache_format, weight_format
 
 BACKENDS = ("cuda", "rocm", "vulkan", "metal", "sycl", "cpu")
 _LEAST_CAPABILITY_FOR = {"awq": 7.5, "fp8": 7.5, "int8": 7.5, "nvfp4": 7.5, "mxfp4": 8.0}

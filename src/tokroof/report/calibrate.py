@@ -3,8 +3,8 @@
 import dataclasses
 import shlex
 
-from tokroof.calibration.fitting import Calibration, FittedPoint
-from tokroof.deployment.args import to_args
+from tokroof.analysis.calibration.fitting import Calibration, FittedPoint
+from tokroof.inputs.options import to_args
 from tokroof.report.document import Block, Document, Grid, Text, footnotes
 from tokroof.report.estimate import hardware, software
 from tokroof.units import plural, show_number

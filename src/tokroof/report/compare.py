@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from tokroof.comparison import FACTORS, Comparison, Gap, Side
-from tokroof.hardware.prices import stale_note
-from tokroof.predict import Estimate
-from tokroof.ranges import BASES
+from tokroof.analysis.compare import FACTORS, Comparison, Gap, Side
+from tokroof.core.predict import Estimate
+from tokroof.core.uncertainty import BASES
+from tokroof.inputs.hardware.prices import stale_note
 from tokroof.report.document import Block, Document, Grid, Text, footnotes
 from tokroof.report.estimate import cost, figure, price_source, record, software, span
 from tokroof.units import plural, show_bytes, show_number, show_usd

@@ -2,13 +2,13 @@
 
 import shlex
 
-from tokroof.diagnosis.judge import Diagnosis
-from tokroof.diagnosis.verdict import CheckedPoint
-from tokroof.ranges import BASES
+from tokroof.analysis.diagnosis.judge import Diagnosis
+from tokroof.analysis.diagnosis.verdict import CheckedPoint
+from tokroof.core.specs.load import Load
+from tokroof.core.uncertainty import BASES
 from tokroof.report.document import Block, Document, Grid, Text, footnotes
 from tokroof.report.estimate import fix_blocks, hardware, shortfall, software, span
 from tokroof.units import plural, show_ms, show_number
-from tokroof.workload import Load
 
 _SPEEDS = {"user_tok_s": "tok/s a user", "total_tok_s": "tok/s in total"}
 _LABELS = _SPEEDS | {"ttft_ms": "first token"}

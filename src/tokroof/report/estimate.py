@@ -2,14 +2,14 @@
 
 import shlex
 
-from tokroof.estimates import Sweep
-from tokroof.hardware.price import Price
-from tokroof.predict import Estimate
-from tokroof.ranges import BASES
-from tokroof.references import Reference
+from tokroof.analysis.estimate import Sweep
+from tokroof.analysis.explain import StepWorking, Working
+from tokroof.core.predict import Estimate
+from tokroof.core.references import Reference
+from tokroof.core.specs.price import Price
+from tokroof.core.uncertainty import BASES
 from tokroof.report.document import Block, Document, Grid, Text, footnotes
 from tokroof.units import plural, show_bytes, show_ms, show_number, show_usd
-from tokroof.working import StepWorking, Working
 
 _RECORD = (
     "model", "gpu", "gpu_count", "engine", "weights", "input_tokens", "output_tokens", "users",

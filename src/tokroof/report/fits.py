@@ -2,10 +2,10 @@
 
 from collections import Counter
 
+from tokroof.analysis.fits import SYSTEM_BYTES, Fit, Fits
+from tokroof.engines.launch import launch
 from tokroof.errors import UnsupportedError
-from tokroof.planning.launch import launch
 from tokroof.report.document import Block, Document, Grid, Text, footnotes
-from tokroof.shortlist import SYSTEM_BYTES, Fit, Fits
 from tokroof.units import plural, show_bytes, show_ms, show_number
 
 SHOWN = 10

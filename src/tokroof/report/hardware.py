@@ -1,10 +1,10 @@
 """The catalogs and this machine, in words and tables."""
 
-from tokroof.hardware.detect import Detection
-from tokroof.hardware.device import Device
-from tokroof.hardware.listing import GpuEntry, GpuList, PriceList
-from tokroof.hardware.price import Price
-from tokroof.hardware.price_update import PriceUpdate
+from tokroof.analysis.listing import GpuEntry, GpuList, PriceList
+from tokroof.core.specs.device import Device
+from tokroof.core.specs.price import Price
+from tokroof.inputs.hardware.detect import Detection
+from tokroof.inputs.hardware.price_update import PriceUpdate
 from tokroof.report.document import Block, Document, Grid, Text, footnotes
 from tokroof.report.export import to_data
 from tokroof.units import plural, show_bytes, show_number, show_usd

@@ -9,11 +9,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from tokroof.benchmark.record import BenchResult
-from tokroof.comparison import Comparison
-from tokroof.diagnosis.judge import Diagnosis
-from tokroof.estimates import Sweep
-from tokroof.planning.result import Plan
+from tokroof.analysis.compare import Comparison
+from tokroof.analysis.diagnosis.judge import Diagnosis
+from tokroof.analysis.estimate import Sweep
+from tokroof.analysis.planning.result import Plan
+from tokroof.analysis.simulate import Simulation
+from tokroof.bench.record import BenchResult
 from tokroof.report.document import Document
 from tokroof.report.markup import Child, Html, tag
 from tokroof.report.views.check import diagnosis_view
@@ -21,7 +22,6 @@ from tokroof.report.views.compare import compare_view, sweep_view
 from tokroof.report.views.parts import View, layout
 from tokroof.report.views.plan import plan_view
 from tokroof.report.views.runs import bench_view, simulation_view
-from tokroof.simulation import Simulation
 
 STATIC = Path(__file__).parent / "static"
 _NO_NETWORK = (

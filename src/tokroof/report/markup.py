@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Callable, Iterable
 from html import escape
 
-from tokroof.files import DATA
+from tokroof.inputs.files import DATA
 from tokroof.report.document import Block, Grid
 from tokroof.report.terminal import printable
 

@@ -1,6 +1,6 @@
 """A model, and the list of built-in models, in words and tables."""
 
-from tokroof.describe import ModelInfo, ModelList
+from tokroof.analysis.describe import ModelInfo, ModelList
 from tokroof.report.document import Block, Document, Grid, Text, footnotes
 from tokroof.report.export import to_data
 from tokroof.units import plural, show_bytes, show_number

@@ -3,16 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
-from tokroof.benchmark.record import BenchResult
-from tokroof.calibration.fitting import Calibration
-from tokroof.comparison import Comparison
-from tokroof.describe import ModelInfo, ModelList
-from tokroof.diagnosis.judge import Diagnosis
-from tokroof.estimates import Sweep
-from tokroof.hardware.detect import Detection
-from tokroof.hardware.listing import GpuList, PriceList
-from tokroof.planning.result import Plan
-from tokroof.predict import Estimate
+from tokroof.analysis.calibration.fitting import Calibration
+from tokroof.analysis.compare import Comparison
+from tokroof.analysis.describe import ModelInfo, ModelList
+from tokroof.analysis.diagnosis.judge import Diagnosis
+from tokroof.analysis.estimate import Sweep
+from tokroof.analysis.fits import Fits
+from tokroof.analysis.listing import GpuList, PriceList
+from tokroof.analysis.planning.result import Plan
+from tokroof.analysis.simulate import Simulation
+from tokroof.bench.record import BenchResult
+from tokroof.core.predict import Estimate
+from tokroof.inputs.hardware.detect import Detection
 from tokroof.report.bench import bench_document
 from tokroof.report.calibrate import calibrate_document
 from tokroof.report.compare import compare_document
@@ -25,8 +27,6 @@ from tokroof.report.markup import Html, blocks, tag
 from tokroof.report.models import model_document, models_document
 from tokroof.report.plan import plan_document
 from tokroof.report.simulate import simulation_document
-from tokroof.shortlist import Fits
-from tokroof.simulation import Simulation
 
 DOCUMENTS: dict[type, Callable[[Any], Document]] = {
     BenchResult: bench_document,

@@ -4,9 +4,9 @@ import dataclasses
 import re
 import shlex
 
-from tokroof.planning.request import Ownership, Target
-from tokroof.planning.result import Alternative, BreakEven, Option, Plan
-from tokroof.ranges import BASES
+from tokroof.analysis.planning.request import Ownership, Target
+from tokroof.analysis.planning.result import Alternative, BreakEven, Option, Plan
+from tokroof.core.uncertainty import BASES
 from tokroof.report.document import Block, Document, Grid, Text, footnotes
 from tokroof.report.estimate import software, span
 from tokroof.units import plural, show_ms, show_number, show_usd

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from tokroof.fit.score import Answered
-from tokroof.fit.table import METRICS
+from tokroof.fitting.score import Answered
+from tokroof.fitting.table import METRICS
 from tokroof.report.score import NAMES
 
 _SIDE, _LEFT, _TOP, _GAP = 250, 56, 30, 24

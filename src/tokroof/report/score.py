@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from tokroof.fit.errors import Errors
-from tokroof.fit.score import Score
+from tokroof.fitting.errors import Errors
+from tokroof.fitting.score import Score
 from tokroof.report.document import Block, Document, Grid, Text
 from tokroof.units import plural
 
 if TYPE_CHECKING:  # it imports scipy, which scoring doesn't need
-    from tokroof.fit.refit import Refit
+    from tokroof.fitting.refit import Refit
 
 NAMES = {"tpot_ms": "TPOT", "output_tok_s": "Throughput", "ttft_ms": "TTFT"}
 _KINDS = {"source": "Source", "engine": "Engine", "gpu": "GPU", "mode": "Load mode"}

@@ -1,7 +1,8 @@
 """A simulation in words."""
 
-from tokroof.metrics import Stats
-from tokroof.ranges import BASES
+from tokroof.analysis.simulate import Simulation
+from tokroof.bench.metrics import Stats
+from tokroof.core.uncertainty import BASES
 from tokroof.report.document import Block, Document, Grid, Text, footnotes
 from tokroof.report.estimate import (
     fix_blocks,
@@ -12,7 +13,6 @@ from tokroof.report.estimate import (
     software,
 )
 from tokroof.report.export import to_data
-from tokroof.simulation import Simulation
 from tokroof.units import show_ms, show_number, show_usd
 
 _PERIODS = 6

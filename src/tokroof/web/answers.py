@@ -5,23 +5,23 @@ import dataclasses
 import shlex
 from collections.abc import Callable, Iterator, Mapping
 
-from tokroof.benchmark.measurements import Measurements
-from tokroof.benchmark.results import parse_results
-from tokroof.comparison import DEFAULT_USERS, compare
-from tokroof.deployment.args import parse_load, parse_setup, parse_setups
-from tokroof.diagnosis.judge import diagnose
+from tokroof.analysis.compare import DEFAULT_USERS, compare
+from tokroof.analysis.diagnosis.judge import diagnose
+from tokroof.analysis.estimate import sweep
+from tokroof.analysis.observed import with_typed_lengths
+from tokroof.analysis.planning.args import parse_budget, parse_target
+from tokroof.analysis.planning.request import GPU_CLASSES, Ownership, PlanOptions
+from tokroof.analysis.planning.search import plan
+from tokroof.bench.measurements import Measurements
+from tokroof.bench.results import parse_results
+from tokroof.core.specs.device import Device
+from tokroof.core.specs.model import Model
 from tokroof.engines.rules import engine_names, find_engine
 from tokroof.errors import InputError
-from tokroof.estimates import sweep
-from tokroof.formats import CACHE_FORMATS, WEIGHT_FORMATS, cache_format, weight_format
-from tokroof.hardware.catalog import all_devices, find_device
-from tokroof.hardware.device import Device
-from tokroof.models.load import builtin_models, find_builtin, model_from_config
-from tokroof.models.shape import Model
-from tokroof.observed import with_typed_lengths
-from tokroof.planning.args import parse_budget, parse_target
-from tokroof.planning.request import GPU_CLASSES, Ownership, PlanOptions
-from tokroof.planning.search import plan
+from tokroof.inputs.formats import CACHE_FORMATS, WEIGHT_FORMATS, cache_format, weight_format
+from tokroof.inputs.hardware.catalog import all_devices, find_device
+from tokroof.inputs.models.load import builtin_models, find_builtin, model_from_config
+from tokroof.inputs.options import parse_load, parse_setup, parse_setups
 from tokroof.report.charts.plan import CLASSES
 from tokroof.report.compare import compare_document
 from tokroof.report.diagnose import diagnose_document

@@ -13,7 +13,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from tokroof.errors import InputError, TokroofError
-from tokroof.files import MAX_TEXT_BYTES, decode, parse_json
+from tokroof.inputs.files import MAX_TEXT_BYTES, decode, parse_json
 from tokroof.report.html import STATIC, plotly_script
 from tokroof.units import check_count, show_bytes
 from tokroof.web.answers import answer, catalog

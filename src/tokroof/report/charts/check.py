@@ -5,14 +5,14 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from tokroof.diagnosis.verdict import CheckedPoint
-from tokroof.predict import Estimate, predict
+from tokroof.analysis.diagnosis.verdict import CheckedPoint
+from tokroof.core.predict import Estimate, predict
+from tokroof.core.specs.load import MAX_USERS
 from tokroof.report.charts import base
 from tokroof.report.charts.base import GREY, SERIES, Chart, Json, Key, log_axis, plain, scatter
 from tokroof.report.diagnose import short_load
 from tokroof.report.estimate import span
 from tokroof.units import show_number
-from tokroof.workload import MAX_USERS
 
 _SIDE_BY_SIDE = 5  # loads whose names fit level under a narrow chart
 _MEASURED, _EXPECTED = SERIES[4], SERIES[1]

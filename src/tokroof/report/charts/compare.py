@@ -5,14 +5,14 @@ import math
 import operator
 from collections.abc import Mapping, Sequence
 
-from tokroof.comparison import Gap
-from tokroof.predict import Estimate
+from tokroof.analysis.compare import Gap
+from tokroof.analysis.explain import StepWorking
+from tokroof.core.predict import Estimate
 from tokroof.report.charts import base
 from tokroof.report.charts.base import GREY, PARTS, Chart, Key, colour, log_axis, plain, scatter
 from tokroof.report.compare import times
 from tokroof.report.estimate import figure, span
 from tokroof.units import GIB, plural, show_bytes, show_ms, show_number
-from tokroof.working import StepWorking
 
 Steps = Mapping[str, Mapping[str, StepWorking]]  # by side, then by kind of step
 _TOTAL = "Tokens a second, all users together"

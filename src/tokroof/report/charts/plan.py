@@ -1,6 +1,6 @@
 """A plan's candidates: cost against latency."""
 
-from tokroof.planning.result import Candidate, Plan
+from tokroof.analysis.planning.result import Candidate, Plan
 from tokroof.report.charts import base
 from tokroof.report.charts.base import GREY, Chart, Key, log_axis, plain, scatter
 from tokroof.report.plan import fleet

@@ -1,6 +1,6 @@
 """A diagnosis."""
 
-from tokroof.diagnosis.judge import Diagnosis
+from tokroof.analysis.diagnosis.judge import Diagnosis
 from tokroof.report.charts.check import measured
 from tokroof.report.diagnose import diagnose_document
 from tokroof.report.estimate import hardware, span

@@ -3,10 +3,11 @@
 import shlex
 from collections.abc import Mapping, Sequence
 
-from tokroof.comparison import Comparison, Gap
-from tokroof.estimates import Sweep, sweep
-from tokroof.predict import Estimate
-from tokroof.ranges import BASES
+from tokroof.analysis.compare import Comparison, Gap
+from tokroof.analysis.estimate import Sweep, sweep
+from tokroof.analysis.explain import StepWorking, explain
+from tokroof.core.predict import Estimate
+from tokroof.core.uncertainty import BASES
 from tokroof.report.charts import compare as charts
 from tokroof.report.charts.base import colour
 from tokroof.report.compare import times
@@ -22,7 +23,6 @@ from tokroof.report.estimate import (
 from tokroof.report.markup import Child, Html, explained, tag
 from tokroof.report.views.parts import View, chart_panel, panel, plot, stat
 from tokroof.units import plural, show_bytes, show_number, show_usd
-from tokroof.working import StepWorking, explain
 
 Sides = Mapping[str, Sequence[Estimate]]  # by label, from the fewest users to the most
 

@@ -1,6 +1,6 @@
 """A plan."""
 
-from tokroof.planning.result import Option, Plan
+from tokroof.analysis.planning.result import Option, Plan
 from tokroof.report.charts.plan import CLASSES, candidates
 from tokroof.report.document import Grid, Text
 from tokroof.report.estimate import span

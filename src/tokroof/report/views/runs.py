@@ -1,13 +1,13 @@
 """Simulations and benchmarks."""
 
-from tokroof.benchmark.record import BenchResult, describe_load
-from tokroof.metrics import Latency, Summary
+from tokroof.analysis.simulate import Simulation
+from tokroof.bench.metrics import Latency, Summary
+from tokroof.bench.record import BenchResult, describe_load
 from tokroof.report.charts.base import axis, log_axis
 from tokroof.report.charts.runs import lines, percentiles
 from tokroof.report.estimate import hardware
 from tokroof.report.markup import Html
 from tokroof.report.views.parts import View, chart_panel, stat, stats
-from tokroof.simulation import Simulation
 from tokroof.units import plural, show_ms, show_number
 
 _LATENCIES: dict[Latency, str] = {"ttft_ms": "Time to first token", "tpot_ms": "Time per token"}

@@ -1,0 +1,127 @@
+"""What a model is, and which models are built in."""
+
+from dataclasses import dataclass
+
+from tokroof.core.display import Displayed
+from tokroof.core.specs.model import Attention, Dense, Experts, Model, Recurrent
+from tokroof.errors import InputError
+from tokroof.inputs.files import StrPath
+from tokroof.inputs.formats import weight_bytes, weight_format
+from tokroof.inputs.models.catalog import suggestions
+from tokroof.inputs.models.load import builtin_models, load_model
+from tokroof.units import check_count, plural
+
+DEFAULT_CONTEXT_TOKENS = 4096
+MAX_CONTEXT_TOKENS = 2**30
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerInfo:
+    """`count` layers alike, in words."""
+
+    count: int
+    mixer: str | None
+    block: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo(Displayed):
+    """A model's size. Parameters are the text decoder's; cache and state are one sequence's."""
+
+    name: str
+    hub_id: str | None
+    parameters: int
+    active_parameters: int
+    tower_parameters: int
+    layers: int
+    hidden_size: int
+    vocab_size: int
+    max_context: int | None
+    weights: str
+    weight_bytes: int  # in the checkpoint's format, towers included
+    context_tokens: int
+    kv_bytes: int  # at 16 bits
+    state_bytes: int  # of recurrent layers, whatever the context
+    layer_groups: tuple[LayerInfo, ...]
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ModelList(Displayed):
+    """Built-in models, by name."""
+
+    models: tuple[ModelInfo, ...]
+
+
+def describe_model(
+    model: StrPath | Model, context_tokens: int = DEFAULT_CONTEXT_TOKENS
+) -> ModelInfo:
+    """A model's parameters, weights, and cache for one sequence of `context_tokens`."""
+    check_count("context", context_tokens, 1, MAX_CONTEXT_TOKENS)
+    shape = load_model(model)
+    warnings = shape.warnings
+    if shape.max_context and context_tokens > shape.max_context:
+        warnings += (
+            f"{context_tokens:,} tokens is past the model's stated limit of {shape.max_context:,}.",
+        )
+    groups: dict[tuple[str | None, str | None], int] = {}
+    for group in shape.groups:
+        words = _mixer_words(group.mixer), _block_words(group.block)
+        groups[words] = groups.get(words, 0) + group.count
+    return ModelInfo(
+        name=shape.name,
+        hub_id=shape.hub_id,
+        parameters=shape.parameters,
+        active_parameters=shape.active_parameters,
+        tower_parameters=shape.tower_parameters,
+        layers=shape.layers,
+        hidden_size=shape.hidden,
+        vocab_size=shape.vocab,
+        max_context=shape.max_context,
+        weights=shape.weights,
+        weight_bytes=round(weight_bytes(shape, weight_format(shape.weights)).total),
+        context_tokens=context_tokens,
+        kv_bytes=shape.kv_bytes(context_tokens),
+        state_bytes=shape.state_bytes(),
+        layer_groups=tuple(LayerInfo(count=n, mixer=m, block=b) for (m, b), n in groups.items()),
+        warnings=warnings,
+    )
+
+
+def list_models(containing: str = "") -> ModelList:
+    """The built-in models whose name or hub id has every word of `containing`."""
+    words = containing.lower().split()
+    found = [
+        describe_model(model, min(DEFAULT_CONTEXT_TOKENS, model.max_context or MAX_CONTEXT_TOKENS))
+        for model in builtin_models()
+        if all(word in f"{model.name} {model.hub_id}".lower() for word in words)
+    ]
+    if not found:
+        raise InputError(
+            f"No built-in model has {containing!r:.60} in its name.{suggestions(containing)} "
+            "Any other works by its hub id."
+        )
+    return ModelList(tuple(found))
+
+
+def _mixer_words(mixer: Attention | Recurrent | None) -> str | None:
+    if not isinstance(mixer, Attention):
+        return "recurrent" if mixer else None
+    words = [plural(mixer.heads, "head")]
+    if mixer.shares_cache:
+        words.append("no cache of its own")
+    elif mixer.latent:
+        words.append("compressed cache" if mixer.recent else "latent cache")
+    else:
+        words.append(f"{mixer.kv_heads} KV of {mixer.qk_dim}")
+    if mixer.window:
+        words.append(f"window {mixer.window:,}")
+    if mixer.attended and not mixer.shares_cache:
+        words.append("sparse")
+    return ", ".join(words)
+
+
+def _block_words(block: Dense | Experts | None) -> str | None:
+    if isinstance(block, Experts):
+        return f"{block.chosen} of {block.experts} experts, {block.width:,} wide"
+    return f"dense, {block.width:,} wide" if block else None

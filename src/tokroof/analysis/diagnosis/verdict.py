@@ -1,0 +1,92 @@
+"""Measured points against their predictions."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Literal
+
+from tokroof.analysis.diagnosis.roofline import is_impossible, limit_tok_s
+from tokroof.analysis.observed import AtLoad, Observation, half_range, load_fields, log_slower
+from tokroof.core.predict import Estimate, predict
+from tokroof.engines.resolve import Deployment
+
+Verdict = Literal["slow", "normal", "fast", "impossible"]
+
+SPEEDS = ("tpot_ms", "total_tok_s")
+_REPEATABILITY = math.log(1.05)  # one lab repeating itself differs by 2-5%
+_FAR_OUT = 1.5  # half-ranges: one point in several may fall just outside by chance
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckedPoint(AtLoad):
+    """One measured load. The dicts' keys are ttft_ms, tpot_ms, user_tok_s and total_tok_s."""
+
+    measured: dict[str, float]
+    expected: dict[str, float]  # empty where it doesn't fit
+    ranges: dict[str, tuple[float, float]]  # 80%
+    verdict: Verdict | None  # None where only TTFT was measured
+    ttft_verdict: Verdict | None
+    speed: str | None  # the figure that tells most here: user_tok_s or total_tok_s
+    limit_tok_s: float | None  # that figure under software that wastes nothing
+    share_of_limit: float | None
+    slowness: dict[str, float] = field(repr=False)  # by metric; past 1 is slow, below -1 fast
+    estimate: Estimate = field(repr=False, compare=False)
+
+
+def _word(slowness: Sequence[float]) -> Verdict | None:
+    """A batch limit speeds up each token as it cuts the total, so the worse figure decides."""
+    if not slowness:
+        return None
+    return "slow" if max(slowness) > 1 else "fast" if fmean(slowness) < -1 else "normal"
+
+
+def _telling_speed(seen: Observation, slowness: dict[str, float]) -> str | None:
+    if not any(metric in seen.measured for metric in SPEEDS):
+        return None
+    if not all(metric in seen.measured for metric in SPEEDS):
+        return "user_tok_s" if "tpot_ms" in seen.measured else "total_tok_s"
+    per_user, total = (slowness.get(metric, 0) for metric in SPEEDS)
+    if (per_user > 1) != (total > 1):
+        return "user_tok_s" if per_user > 1 else "total_tok_s"
+    # At a set rate the total is only what was asked for.
+    return "total_tok_s" if (seen.load.users or seen.load.batch or 1) > 1 else "user_tok_s"
+
+
+def check(d: Deployment, seen: Observation) -> CheckedPoint:
+    """Judge one point."""
+    load, e = seen.load, predict(d, seen.load)
+    measured = dict(seen.measured)
+    if "tpot_ms" in measured:
+        measured["user_tok_s"] = 1e3 / measured["tpot_ms"]
+    slowness = {
+        metric: log_slower(metric, value, getattr(e, metric))
+        / (half_range(e, metric) + _REPEATABILITY)
+        for metric, value in seen.measured.items()
+        if e.fits
+    }
+    speed = _telling_speed(seen, slowness)
+    # Software that interrupts decoding less can give each user more than the ideal schedule does.
+    limit = max(limit_tok_s(d, load, speed), getattr(e, speed)) if speed and e.fits else None
+    verdict = _word([slowness[metric] for metric in SPEEDS if metric in slowness])
+    return CheckedPoint(
+        **load_fields(e),
+        measured=measured,
+        expected={metric: getattr(e, metric) for metric in e.ranges},
+        ranges=e.ranges,
+        verdict="impossible" if not e.fits or is_impossible(d, load, measured) else verdict,
+        ttft_verdict=_word([slowness["ttft_ms"]] if "ttft_ms" in slowness else []),
+        speed=speed,
+        limit_tok_s=limit,
+        share_of_limit=measured[speed] / limit if speed and limit else None,
+        slowness=slowness,
+        estimate=e,
+    )
+
+
+def overall(points: Sequence[CheckedPoint], metrics: Sequence[str]) -> Verdict | None:
+    """Slow where a figure is slow on average over the points, or far out at any."""
+    series = [[p.slowness[metric] for p in points if metric in p.slowness] for metric in metrics]
+    if any(value > _FAR_OUT for values in series for value in values):
+        return "slow"
+    return _word([fmean(values) for values in series if values])

@@ -1,0 +1,149 @@
+"""The hardware that can be had, and what a number of replicas costs on it."""
+
+import dataclasses
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tokroof.analysis.planning.request import Ownership, PlanOptions
+from tokroof.core.specs.device import Device
+from tokroof.engines.layout import NODE_GPUS
+from tokroof.engines.rules import engine_name
+from tokroof.errors import InputError, did_you_mean
+from tokroof.inputs.hardware.catalog import all_devices, load_device
+from tokroof.inputs.hardware.prices import Price, load_prices
+
+_COUNTS = (1, 2, 4, NODE_GPUS, 2 * NODE_GPUS)
+_DESK_GPUS = 4  # the most cards that a desktop machine takes
+
+
+class Bill(NamedTuple):
+    """What is paid for: whole instances, or whole machines."""
+
+    usd_per_hour: float
+    instances: int = 1
+    price: Price | None = None
+    purchase_usd: float | None = None
+
+    def times(self, count: int) -> "Bill":
+        purchase = self.purchase_usd and self.purchase_usd * count
+        # Rounded, so that equal costs compare equal however they add up.
+        return Bill(round(self.usd_per_hour * count, 9), count, self.price, purchase)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Offer:
+    """Replicas of `gpu_count` devices, and the units in which those are sold."""
+
+    device: Device
+    gpu_count: int
+    units: tuple[tuple[int, Bill], ...]  # the GPUs in a unit, and its cost
+
+    @property
+    def machines(self) -> int:
+        """How many instances one replica spans."""
+        return -(-self.gpu_count // self.units[0][0])
+
+    def bill(self, replicas: int) -> Bill:
+        """The cheapest units of one kind that hold these replicas."""
+        if self.machines > 1:
+            return self.units[0][1].times(replicas * self.machines)
+        bills = (unit.times(-(-replicas // (gpus // self.gpu_count))) for gpus, unit in self.units)
+        return min(bills, key=lambda bill: bill.usd_per_hour)
+
+
+def named_devices(options: PlanOptions) -> list[Device]:
+    """The GPUs that were asked for by name."""
+    devices = list(dict.fromkeys(load_device(gpu, options.setup.memory) for gpu in options.gpus))
+    for device in devices:
+        if device.usable_bytes is None:
+            raise InputError(f"The {device.name} has no memory size; set --memory.", field="memory")
+    return devices
+
+
+def find_offers(options: PlanOptions) -> list[Offer]:
+    """Everything that passes the filters. Only a fixed layout can span instances."""
+    offers = _bought(options, options.buy) if options.buy else _rented(options)
+    kept = [o for o in offers if not options.classes or o.device.kind in options.classes]
+    if kept:
+        return kept
+    if offers:
+        raise InputError("No GPU of that class passes the other filters; drop one.", field="class")
+    fix = "--purchase-price GPU=USD" if options.buy else "--buy, --price USD or --prices FILE"
+    raise InputError(
+        f"No price is known for these GPUs, providers and GPU counts; widen them or give {fix}.",
+        field="gpus",
+    )
+
+
+def spanning(offers: list[Offer]) -> list[Offer]:
+    """Replicas over several whole instances, for a model that no single one holds."""
+    full = (o for o in offers if o.gpu_count == o.units[0][0] == NODE_GPUS)
+    return [Offer(o.device, n * NODE_GPUS, o.units[:1]) for o in full for n in (2, 4, 8)]
+
+
+def _counts(options: PlanOptions) -> tuple[int, ...]:
+    s = options.setup
+    if s.gpu_count or s.tp or (s.price and not s.pp):
+        return (s.gpu_count or (s.tp or s.ep or 1) * (s.pp or 1),)
+    return (s.pp or 1,) if s.price else tuple(count * (s.pp or 1) for count in _COUNTS)
+
+
+def _rented(options: PlanOptions) -> list[Offer]:
+    setup, counts, named = options.setup, _counts(options), named_devices(options)
+    if setup.price:
+        return [Offer(named[0], counts[0], ((counts[0], Bill(setup.price)),))]
+    if setup.engine and engine_name(setup.engine) == "mlx" and not (named or setup.prices):
+        raise InputError("MLX needs a Mac, and none has a rental price; add --buy.", field="engine")
+    prices = load_prices(setup.prices)
+    known = sorted({price.provider.lower() for price in prices})
+    providers = [name.lower() for name in options.providers]
+    for name in providers:
+        if name not in known:
+            raise InputError(
+                f"No provider {name!r:.40}.{did_you_mean(name, known)} See tokroof prices.",
+                field="provider",
+            )
+    sizes: dict[str, dict[int, Bill]] = defaultdict(dict)
+    for price in prices:  # cheapest first
+        sold = not providers or price.provider.lower() in providers
+        if sold and (options.spot or price.kind != "spot"):
+            sizes[price.gpu].setdefault(price.gpu_count, Bill(price.usd_per_hour, price=price))
+    offers = []
+    for device in named or [device for device in all_devices() if device.slug in sizes]:
+        units = sorted(sizes[device.slug].items())
+        for count in counts:
+            holding = [unit for unit in units if unit[0] >= count]
+            if not holding and len(counts) == 1 and count > NODE_GPUS:
+                holding = [unit for unit in units if unit[0] == NODE_GPUS]
+            if holding and (count <= NODE_GPUS or len(counts) == 1):
+                offers.append(Offer(device, count, tuple(holding)))
+    return offers
+
+
+def _bought(options: PlanOptions, own: Ownership) -> list[Offer]:
+    given = {load_device(name).slug: usd for name, usd in own.purchase_usd.items()}
+    counts, devices = _counts(options), named_devices(options)
+    for device in () if devices else all_devices():
+        if device.slug in given or device.price_usd:
+            sizes = device.memory_options_gb if len(device.memory_options_gb) > 1 else (None,)
+            devices += [_sized(device, size) for size in sizes if device.usable_bytes]
+    offers = []
+    for device in devices:
+        each_usd = given.get(device.slug, device.price_usd)
+        whole = device.kind in ("unified", "cpu")
+        most = 1 if whole else NODE_GPUS if device.kind == "datacenter" else _DESK_GPUS
+        watts = (device.tdp_w or 0) if own.watts is None else own.watts
+        for count in counts:
+            if each_usd and (count <= most or (len(counts) == 1 and not whole)):
+                usd = each_usd * count + (0 if whole else own.host_usd)
+                unit = Bill(own.usd_per_hour(usd, watts * count), purchase_usd=usd)
+                offers.append(Offer(device, count, ((count, unit),)))
+    return offers
+
+
+def _sized(device: Device, memory_gb: float | None) -> Device:
+    sized = load_device(device.slug, memory_gb)
+    if memory_gb in (None, device.memory_gb):
+        return sized
+    return dataclasses.replace(sized, reference=f"{device.slug}-{memory_gb:g}gb")

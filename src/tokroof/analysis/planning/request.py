@@ -1,0 +1,114 @@
+"""What a plan is asked for: the target, and what it may choose from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tokroof.core.specs.setup import Setup
+from tokroof.engines.resolve import DeviceLike
+from tokroof.errors import InputError
+from tokroof.units import HOURS_PER_MONTH, check_range
+
+GPU_CLASSES = ("consumer", "workstation", "datacenter", "unified")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Target:
+    """Limits on mean latency, or at `percentile`. With neither limit, the plan takes its own."""
+
+    ttft_s: float | None = None
+    tpot_s: float | None = None
+    percentile: float | None = None
+    headroom: float = 0.25  # the limits must also hold at this share more load
+
+    def __post_init__(self) -> None:
+        check_range("ttft", self.ttft_s, 1e-6, 1e6)
+        check_range("tpot", self.tpot_s, 1e-6, 1e6)
+        check_range("percentile", self.percentile, 50, 99.9)
+        check_range("headroom", self.headroom, 0, 10)
+
+    def excess(self, ttft_ms: float, tpot_ms: float) -> float:
+        """The larger of the two latencies over its limit. Up to 1 meets the target."""
+        first = ttft_ms / (self.ttft_s * 1e3) if self.ttft_s else 0
+        return max(first, tpot_ms / (self.tpot_s * 1e3) if self.tpot_s else 0)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Ownership:
+    """What it costs to own hardware. Every default is a guess."""
+
+    years: float = 3  # until it is worth nothing
+    utilisation: float = 0.5  # the share of that time in which it serves the load
+    usd_per_kwh: float = 0.15
+    watts: float | None = None  # of one GPU in use; None for its rated power
+    host_usd: float = 0  # the machine around one replica's cards; a Mac needs none
+    purchase_usd: Mapping[str, float] = field(default_factory=dict)  # by GPU, over the catalog's
+
+    def __post_init__(self) -> None:
+        check_range("years", self.years, 0.01, 100)
+        check_range("utilisation", self.utilisation, 0.001, 1)
+        check_range("electricity", self.usd_per_kwh, 0, 100)
+        check_range("watts", self.watts, 0, 1e5)
+        check_range("host_price", self.host_usd, 0, 1e7)
+        for usd in self.purchase_usd.values():
+            check_range("purchase_price", usd, 1, 1e7)
+
+    def usd_per_hour(self, purchase_usd: float, watts: float) -> float:
+        """An hour of use: its share of the purchase, and its electricity."""
+        hours = self.years * 12 * HOURS_PER_MONTH * self.utilisation
+        return purchase_usd / hours + watts / 1e3 * self.usd_per_kwh
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ApiPrice:
+    """What a hosted API charges, in dollars a million tokens."""
+
+    output: float
+    input: float = 0
+
+    def __post_init__(self) -> None:
+        check_range("api_price", self.output, 1e-6, 1e6)
+        check_range("api_input_price", self.input, 0, 1e6)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PlanOptions:
+    """What the search may choose from. An empty list allows everything."""
+
+    gpus: Sequence[DeviceLike] = ()
+    providers: Sequence[str] = ()
+    classes: Sequence[str] = ()  # of `GPU_CLASSES`
+    formats: Sequence[str] = ()  # of the weights; with only 16-bit ones, the cache stays 16-bit
+    allow_4bit: bool = False
+    spot: bool = False
+    budget: float | None = None  # dollars an hour; with `buy`, dollars to spend
+    buy: Ownership | None = None  # own the hardware instead of renting it
+    api: ApiPrice | None = None
+    lengths: str | None = None  # for a percentile: fixed, uniform or lognormal, about the means
+    setup: Setup = field(default_factory=Setup)  # whatever it sets is held fixed
+
+    def __post_init__(self) -> None:
+        check_range("budget", self.budget, 1e-3, 1e12)
+        for name in ("gpus", "providers", "classes", "formats"):
+            if isinstance(value := getattr(self, name), str):
+                object.__setattr__(self, name, (value,))
+        if unknown := [name for name in self.classes if name not in GPU_CLASSES]:
+            raise InputError(
+                f"No GPU class {unknown[0]!r:.40}; choose from {', '.join(GPU_CLASSES)}.",
+                field="class",
+            )
+        if self.formats and self.setup.weights:
+            raise InputError("--weights already fixes the format; drop --formats.", field="formats")
+        if self.setup.weights_gib and self.formats:
+            raise InputError("--weights-gib sizes one format; use --weights.", field="formats")
+        for name in ("price", "memory"):
+            if getattr(self.setup, name) and len(self.gpus) != 1:
+                raise InputError(f"--{name} is for one GPU; name it with --gpus.", field=name)
+        rented = {
+            "provider": self.providers,
+            "spot": self.spot,
+            "price": self.setup.price,
+            "prices": self.setup.prices,
+        }
+        for name, given in rented.items():
+            if given and self.buy:
+                raise InputError(f"--{name} is for renting; drop it or --buy.", field=name)

@@ -1,0 +1,119 @@
+"""Measures a live server."""
+
+import asyncio
+import contextlib
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from datetime import UTC, datetime
+
+from tokroof.bench.address import Address, parse_address
+from tokroof.bench.checks import doubts
+from tokroof.bench.client import Client
+from tokroof.bench.handshake import Sender, identify, prepare, refuse_if_hopeless
+from tokroof.bench.level import LevelRun
+from tokroof.bench.options import BenchOptions
+from tokroof.bench.record import BenchResult, Identity
+
+_POLL_S = 0.1
+
+
+def _allow_sockets(count: int) -> None:
+    """Shells often start with room for 256 or 1,024 open files."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = count + 128 if hard == resource.RLIM_INFINITY else min(count + 128, hard)
+        if 0 <= soft < wanted:
+            with contextlib.suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+class _Run:
+    def __init__(self, address: Address, options: BenchOptions) -> None:
+        self.address, self.options = address, options
+        self.stop = threading.Event()
+        self.date = datetime.now(UTC).isoformat(timespec="seconds")
+        self.identity = Identity()
+        self.levels: list[LevelRun] = []
+        self.warnings: list[str] = []
+
+    def status(self) -> str:
+        return self.levels[-1].status() if self.levels else "Warming up"
+
+    async def _warm_up(self, sender: Sender) -> None:
+        at_once = max(self.options.users, default=1)
+        warmup = LevelRun(sender, self.options, at_once, None, self.options.warmup)
+        await warmup.run()
+        if warmup.timings and all(timing.failure for timing in warmup.timings):
+            refuse_if_hopeless(sender.client, warmup.timings[0].failure, warmup.timings[0].detail)
+
+    async def _measure(self, client: Client) -> None:
+        model, self.identity, self.warnings = await identify(client, self.options.model)
+        sender = await prepare(client, model, self.identity.engine)
+        if self.options.warmup:
+            await self._warm_up(sender)
+        for load in self.options.levels:
+            self.levels.append(LevelRun(sender, self.options, *load))
+            await self.levels[-1].run()
+
+    async def until_stopped(self) -> None:
+        client = Client(self.address, self.options.timeout_s)
+        async with client.session:
+            task = asyncio.create_task(self._measure(client))
+            while not task.done():
+                if self.stop.is_set():
+                    task.cancel()
+                await asyncio.wait([task], timeout=_POLL_S)
+            if not task.cancelled():
+                task.result()
+
+    def result(self, interrupted: bool) -> BenchResult:
+        levels = tuple(level.result() for level in self.levels if level.timings)
+        warnings = [*self.warnings, *doubts(levels, self.options)]
+        if interrupted:
+            warnings.insert(0, "Interrupted: this is what had been measured.")
+        return BenchResult(
+            **vars(self.identity),
+            date=self.date,
+            url=self.address.api,
+            endpoint=self.address.endpoint,
+            input_tokens=self.options.input_tokens,
+            output_tokens=self.options.output_tokens,
+            interrupted=interrupted,
+            levels=levels,
+            warnings=tuple(warnings),
+        )
+
+
+def bench(
+    url: str,
+    options: BenchOptions | None = None,
+    *,
+    progress: Callable[[str], object] | None = None,
+) -> BenchResult:
+    """Load an OpenAI-compatible server and time its streams.
+
+    The key is $TOKROOF_API_KEY. Without it, $OPENAI_API_KEY goes to this machine or to OpenAI only.
+    `progress` gets a line of text ten times a second. Ctrl-C returns what has been measured, with
+    `interrupted` set.
+    """
+    options = options or BenchOptions()
+    run = _Run(parse_address(url, options.endpoint), options)
+    _allow_sockets(options.max_streams if options.rate else max(options.users, default=1))
+    interrupted = False
+    # A thread of its own lets this be called from a running event loop, and leaves Ctrl-C here.
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(lambda: asyncio.run(run.until_stopped()))
+        try:
+            while wait([running], _POLL_S).not_done:
+                if progress:
+                    progress(run.status())
+        except KeyboardInterrupt:
+            interrupted = True
+        finally:
+            run.stop.set()
+    running.result()
+    return run.result(interrupted)

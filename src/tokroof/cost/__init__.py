@@ -1,1 +1,0 @@
-"""What one deployment holds in memory, and what one step takes."""

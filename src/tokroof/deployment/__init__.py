@@ -1,1 +1,0 @@
-"""A model, a device, an engine and a parallel layout, checked against each other."""

@@ -1,0 +1,79 @@
+"""How a model is split over GPUs."""
+
+from typing import NamedTuple
+
+from tokroof.core.specs.device import MAX_GPUS
+from tokroof.core.specs.model import Model
+from tokroof.core.specs.setup import Setup
+from tokroof.errors import InputError, UnsupportedError
+
+NODE_GPUS = 8
+
+
+class Layout(NamedTuple):
+    """Tensor, pipeline and expert parallelism. Experts are spread over the tensor group."""
+
+    tp: int = 1
+    pp: int = 1
+    ep: int = 1
+
+    @property
+    def gpus(self) -> int:
+        return self.tp * self.pp
+
+
+def tp_obstacle(model: Model, tp: int) -> str | None:
+    """Why the model's heads can't be split `tp` ways."""
+    for _, attention in model.attention:
+        if attention.heads % tp:
+            return f"its {attention.heads} attention heads don't divide by {tp}"
+        if attention.kv_heads % tp and tp % attention.kv_heads:
+            return f"its {attention.kv_heads} KV heads neither divide by {tp} nor repeat evenly"
+    return None if model.hidden % tp == 0 else f"its width of {model.hidden} doesn't divide by {tp}"
+
+
+def choose_layout(model: Model, setup: Setup, *, splits_tensors: bool, notes: list[str]) -> Layout:
+    """Fill in what the user left out, and refuse what no engine would start."""
+    count, tp, pp = (size and int(size) for size in (setup.gpu_count, setup.tp, setup.pp))
+    ep = int(setup.ep or 1)
+    if count is None:
+        tp, pp = tp or ep, pp or 1
+    elif tp is None and pp is None:
+        sizes = range(min(count, max(NODE_GPUS, ep)) if splits_tensors else 1, 0, -1)
+        tp = next(size for size in sizes if count % size == 0 and not tp_obstacle(model, size))
+        pp = count // tp
+    else:
+        tp = tp or max(count // (pp or 1), 1)
+        pp = pp or max(count // tp, 1)
+    if pp > 1 and not setup.pp and splits_tensors:
+        notes.append(
+            f"{count} GPUs run as one replica: tensor parallel {tp} x pipeline parallel {pp}. "
+            "For several replicas, see tokroof plan."
+        )
+    if count not in (None, tp * pp) or tp * pp > MAX_GPUS:
+        wanted = f"--gpu-count is {count}" if count else f"the limit is {MAX_GPUS}"
+        raise InputError(
+            f"--tp {tp} x --pp {pp} is {tp * pp} GPUs, but {wanted}; change one.", field="gpu_count"
+        )
+    if reason := tp_obstacle(model, tp):
+        valid = ", ".join(str(size) for size in range(1, 17) if not tp_obstacle(model, size))
+        raise UnsupportedError(
+            f"Tensor parallel {tp} is invalid for {model.name}: {reason}. "
+            f"Use --tp {valid}, or --pp.",
+            field="tp",
+        )
+    if pp > model.layers:
+        raise UnsupportedError(
+            f"Pipeline parallel {pp} is more than the {model.layers} layers; lower --pp.",
+            field="pp",
+        )
+    if ep > 1 and not model.expert_blocks:
+        raise UnsupportedError(f"{model.name} has no experts to spread; drop --ep.", field="ep")
+    for _, block in model.expert_blocks:
+        if tp % ep or block.experts % ep:
+            raise UnsupportedError(
+                f"Expert parallel {ep} is invalid: --ep must divide both the {block.experts} "
+                f"experts and --tp {tp}.",
+                field="ep",
+            )
+    return Layout(tp, pp, ep)

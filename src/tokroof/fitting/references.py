@@ -1,0 +1,59 @@
+"""Choosing the few published figures that ship, to stand beside estimates."""
+
+import itertools
+import math
+import tomllib
+from collections.abc import Sequence
+
+from tokroof.core.references import Reference
+from tokroof.fitting.speed import Sample
+from tokroof.inputs.files import DATA
+
+COUNT = 100
+_TYPICAL_PARAMETERS, _TYPICAL_TOKENS = 8e9, 768
+
+
+def _unusualness(sample: Sample) -> float:
+    """How far a row is from what people ask first. Its error plays no part."""
+    d = sample.deployment
+    size = abs(math.log(d.model.parameters / _TYPICAL_PARAMETERS))
+    length = abs(math.log((sample.load.total_tokens + 1024) / (_TYPICAL_TOKENS + 1024)))
+    return size + 2 * length + 2 * sample.is_old + ("tpot_ms" not in sample.measurement.measured)
+
+
+def choose_references(samples: Sequence[Sample]) -> list[Reference]:
+    """Typical rows of the openly licensed sources, taken in turn from each GPU and engine."""
+    credits = tomllib.loads((DATA / "open-sources.toml").read_text(encoding="utf-8"))
+    shelves: dict[tuple[object, ...], dict[tuple[object, ...], Sample]] = {}
+    for sample in sorted(samples, key=_unusualness):
+        d, load = sample.deployment, sample.load
+        plain = not (load.rate or (load.batch or 1) > 1 or load.context_tokens or d.layout.gpus > 2)
+        if plain and sample.source in credits and load.output_tokens > 1:
+            kind = round(math.log(d.model.parameters) * 2), round(d.weights.bits), load.users or 1
+            shelves.setdefault((d.device.slug, d.engine.name), {}).setdefault(kind, sample)
+    turns = itertools.zip_longest(*(shelf.values() for shelf in shelves.values()))
+    chosen = [sample for turn in turns for sample in turn if sample][:COUNT]
+    return [_reference(sample, credits[sample.source]) for sample in chosen]
+
+
+def _reference(sample: Sample, credit: str) -> Reference:
+    d, load, row = sample.deployment, sample.load, sample.measurement
+    return Reference(
+        source=credit,
+        citation=row.row.text("source_ref"),
+        model=row.row.text("model").split("/")[-1] or d.model.name,
+        parameters=d.model.parameters,
+        active_parameters=d.model.active_parameters,
+        gpu=d.device.slug,
+        gpu_count=d.layout.gpus,
+        engine=d.engine.name,
+        engine_version=d.engine.version + " without CUDA graphs" * d.setup.eager,
+        weights=d.weights.name,
+        bits=d.weights.bits,
+        users=load.users or 1,
+        input_tokens=load.input_tokens,
+        output_tokens=load.output_tokens,
+        ttft_ms=row.measured.get("ttft_ms"),
+        tpot_ms=row.measured.get("tpot_ms"),
+        total_tok_s=row.measured.get("output_tok_s"),
+    )

@@ -1,0 +1,62 @@
+"""From what a user types for a GPU to a `Device`."""
+
+import os
+from dataclasses import replace
+from functools import cache, lru_cache
+
+from tokroof.core.specs.device import Device
+from tokroof.errors import InputError
+from tokroof.inputs.files import StrPath
+from tokroof.inputs.hardware.names import find_spec, specs
+from tokroof.inputs.hardware.spec import MEMORY_RANGE_GB, build_device, visible_bytes
+from tokroof.units import check_range
+
+
+@cache
+def all_devices() -> tuple[Device, ...]:
+    """The catalog, each device with its usual memory size."""
+    return tuple(build_device(spec, slug) for slug, spec in specs().items())
+
+
+@lru_cache(maxsize=1024)
+def find_device(name: str, memory_gb: float | None = None) -> Device:
+    """A device of the catalog. It reads no user's file and never looks at this machine."""
+    check_range("memory", memory_gb, *MEMORY_RANGE_GB)
+    spec, named_gb, notes = find_spec(name, memory_gb)
+    resized = named_gb and named_gb != spec["memory_gb"]
+    reference = f"{spec['slug']}-{named_gb:g}gb" if resized else spec["slug"]
+    return build_device(spec, reference, memory_gb or named_gb, tuple(notes))
+
+
+def load_device(gpu: StrPath | Device, memory_gb: float | None = None) -> Device:
+    """A slug, a common spelling, `auto` for this machine, or a TOML file."""
+    check_range("memory", memory_gb, *MEMORY_RANGE_GB)
+    if isinstance(gpu, Device):
+        return _resized(gpu, memory_gb) if memory_gb and memory_gb != gpu.memory_gb else gpu
+    if isinstance(gpu, str):
+        word = gpu.strip().lower()
+        if word == "auto":
+            from tokroof.inputs.hardware.detect import this_device
+
+            return this_device(memory_gb)
+        if not word.endswith(".toml"):
+            try:
+                return find_device(gpu, memory_gb)
+            except InputError:
+                if not os.path.exists(gpu):  # noqa: PTH110 (Path raises on over-long names)
+                    raise
+    elif not isinstance(gpu, os.PathLike):
+        raise InputError(f"--gpu is {gpu!r:.40}; give a name or a file's path.", field="gpu")
+    from tokroof.inputs.hardware.device_file import read_device
+
+    return read_device(gpu, memory_gb)
+
+
+def _resized(device: Device, memory_gb: float) -> Device:
+    """A caller's own `Device` keeps its speeds, and its memory follows the usual rules."""
+    if device.slug in specs() and replace(find_device(device.slug), notes=()) == replace(
+        device, notes=()
+    ):
+        return find_device(device.slug, memory_gb)
+    spec = specs().get(device.slug, {"vendor": device.vendor, "kind": device.kind})
+    return replace(device, memory_gb=memory_gb, usable_bytes=visible_bytes(spec, memory_gb))

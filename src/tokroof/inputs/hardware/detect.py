@@ -1,0 +1,156 @@
+"""This machine as a `Device`."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tokroof.core.display import Displayed
+from tokroof.core.specs.device import Device
+from tokroof.errors import InputError
+from tokroof.inputs.files import StrPath, check_writable, parse_toml, read_text, write_text
+from tokroof.inputs.hardware import probe
+from tokroof.inputs.hardware.device_file import MAX_BYTES, describe, missing_keys, to_toml
+from tokroof.inputs.hardware.home import home_file, save
+from tokroof.inputs.hardware.measure import measure_cpu, measure_gpu
+from tokroof.inputs.hardware.names import match, size_near, specs
+from tokroof.inputs.hardware.spec import sizes_gb
+from tokroof.units import GIB, MIB
+
+SAVED_NAME = "machine.toml"
+_FULL_S, _QUICK_S = 4.0, 0.2
+_QUICK_BYTES = 4 * GIB  # an eighth is used, and touching fresh memory is the slow part
+_RATES = ("measured_gb_s", "measured_tflops")
+
+
+@dataclass(frozen=True)
+class Detection(Displayed):
+    """What this machine has. `device` is None for a GPU neither in the catalog nor measured."""
+
+    name: str
+    gpu_count: int  # of this kind; 0 with only a CPU
+    memory_bytes: float  # of one
+    gpu: str | None  # the catalog's slug
+    device: Device | None
+    measured_gb_s: float | None
+    measured_tflops: float | None
+    saved: tuple[str, ...]  # the device files written
+    warnings: tuple[str, ...]
+    figures: dict[str, Any] = field(repr=False, compare=False)
+
+
+def _gpu_figures(found: probe.Found) -> tuple[dict[str, Any], list[str]]:
+    """The keys of a device file for this GPU, and doubts about which GPU it is."""
+    seen_gb = found.memory_bytes / GIB
+    figures: dict[str, Any] = {"name": found.name, "memory_gb": round(seen_gb, 1)}
+    if not found.shared:
+        figures["memory_mib"] = round(found.memory_bytes / MIB)
+    if found.gpu_share:
+        figures["gpu_share"] = round(found.gpu_share, 3)
+    rows = [
+        row
+        for row in match(found.name)[0]
+        if row["vendor"] == found.vendor and found.capability in (None, row.get("capability"))
+    ]
+    if not rows:
+        figures |= {"vendor": found.vendor, "kind": "unified" if found.shared else "consumer"}
+        return figures | ({"capability": found.capability} if found.capability else {}), []
+    sized = [row for row in rows if size_near(row, seen_gb)]
+    row = (sized or rows)[0]
+    figures |= {"like": row["slug"], "memory_gb": size_near(row, seen_gb) or figures["memory_gb"]}
+    doubts = []
+    if not sized:
+        sold = ", ".join(f"{size:g}" for size in sizes_gb(row))
+        doubts.append(f"It has {seen_gb:.0f} GB, but {row['slug']} has {sold}; speeds may differ.")
+    if found.vendor == "Apple" and len(sized) > 1:
+        doubts.append(f"Its GPU's core count is unknown; it is taken as {row['slug']}.")
+    return figures, doubts
+
+
+def _saved_rates(name: str) -> dict[str, Any]:
+    """The last measurement, if it is of this device: a home folder can serve many machines."""
+    path = home_file(SAVED_NAME)
+    with suppress(InputError, KeyError):
+        saved = parse_toml(read_text(path, MAX_BYTES), path)
+        describe(saved, path)
+        if saved["name"] == name:
+            return {key: saved[key] for key in _RATES}
+    return {}
+
+
+def _device(figures: dict[str, Any], memory_gb: float | None = None) -> Device:
+    device = describe(figures, "auto", memory_gb)
+    notes = list(device.notes)
+    if "measured_gb_s" in figures:
+        notes.append(
+            f"Its speeds were timed here ({figures['measured_gb_s']} GB/s, "
+            f"{figures['measured_tflops']} TFLOPS); tokroof detect --measure times them again."
+        )
+    if row := specs().get(figures.get("like", "")):
+        grade = device.grade if "measured_gb_s" in figures else row["grade"]
+        device = replace(device, slug=row["slug"], grade=grade, sources=row["sources"])
+    return replace(device, notes=tuple(notes))
+
+
+def detect(measure: bool = False, out: StrPath | None = None) -> Detection:
+    """Recognise this machine. `measure` times it for `auto` to use; `out` gets its device file.
+
+    A CPU has no datasheet here, so it is timed briefly the first time even without `measure`.
+    """
+    if out:
+        check_writable(out)
+    gpus, warnings = probe.gpus()
+    found = max(gpus, key=lambda gpu: gpu.memory_bytes) if gpus else probe.cpu()
+    if gpus:
+        figures, doubts = _gpu_figures(found)
+        warnings += doubts
+    else:
+        size_gb = round(found.memory_bytes / GIB, 1)
+        figures = {"name": found.name, "vendor": found.vendor, "kind": "cpu", "memory_gb": size_gb}
+    if others := sorted({gpu.name for gpu in gpus} - {found.name}):
+        warnings.append(f"Mixed cards aren't modelled, so {', '.join(others)} is left out.")
+    saved = []
+    if measure:
+        size = found.memory_bytes
+        figures |= measure_gpu(found.name, size, _FULL_S) if gpus else measure_cpu(size, _FULL_S)
+        saved.append(save(SAVED_NAME, to_toml(figures)))
+    elif rates := _saved_rates(found.name):
+        figures |= rates
+    elif not gpus:
+        figures |= measure_cpu(min(found.memory_bytes, _QUICK_BYTES), _QUICK_S)
+        with suppress(InputError):  # kept only so that every command gives the same figures
+            save(SAVED_NAME, to_toml(figures))
+    missing = [] if "like" in figures else missing_keys(figures)
+    if out:
+        write_text(out, to_toml(figures) + "".join(f"# To add: {line}\n" for line in missing))
+        saved.append(str(out))
+    if missing:
+        warnings.append(
+            f"{found.name} isn't in the catalog. Time it with tokroof detect --measure, or run "
+            "tokroof detect --out my-gpu.toml and add its bandwidth_gb_s and tflops."
+        )
+    return Detection(
+        name=found.name,
+        gpu_count=sum(gpu.name == found.name for gpu in gpus),
+        memory_bytes=found.memory_bytes,
+        gpu=figures.get("like"),
+        device=None if missing else _device(figures),
+        measured_gb_s=figures.get("measured_gb_s"),
+        measured_tflops=figures.get("measured_tflops"),
+        saved=tuple(saved),
+        warnings=tuple(warnings),
+        figures=figures,
+    )
+
+
+def this_device(memory_gb: float | None = None) -> Device:
+    """What `--gpu auto` means."""
+    here = detect()
+    if here.device is None:
+        raise InputError(here.warnings[-1], field="gpu")
+    device = _device(here.figures, memory_gb)
+    said = f"This machine has {here.name}."
+    if here.gpu_count == 0:
+        said = f"No GPU was found, so this is the CPU: {here.name}."
+    elif here.gpu_count > 1:
+        said = f"This machine has {here.gpu_count} x {here.name}; --gpu-count says how many to use."
+    return replace(device, notes=(said, *here.warnings, *device.notes))

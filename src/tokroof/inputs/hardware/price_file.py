@@ -1,0 +1,79 @@
+"""A user's own prices, in a table."""
+
+from datetime import date
+from pathlib import Path
+
+from tokroof.core.specs.device import MAX_GPUS
+from tokroof.core.specs.price import Price
+from tokroof.errors import InputError
+from tokroof.inputs.files import read_text
+from tokroof.inputs.hardware.names import match, suggestions
+from tokroof.inputs.tables import Row, Table, column_key
+
+MAX_LINES = 100_000
+USD_RANGE = (0.0001, 100_000)
+
+_COLUMNS = {
+    "gpu": ("gpu", "gpu_name", "gpu_type"),
+    "usd_per_hour": ("usd_per_hour", "price", "price_per_hour", "usd/h"),
+    "gpu_count": ("gpu_count", "gpus", "num_gpus", "count"),
+    "as_of": ("as_of", "date"),
+    "kind": ("kind", "type"),
+    "instance": ("instance", "instance_name", "instance_type"),
+    "region": ("region", "location"),
+}
+_KINDS = {"": "on-demand", "ondemand": "on-demand", "spot": "spot", "preemptible": "spot"}
+
+
+def _cell(row: Row, field: str) -> str:
+    return row.text(_column(row, field))
+
+
+def _column(row: Row, field: str) -> str:
+    return row.table.find(_COLUMNS[field]) or field
+
+
+def _price(row: Row, saved: date) -> Price:
+    name = _cell(row, "gpu")
+    if not name:
+        raise row.error("it names no GPU; fill that in, or remove a row of totals or units.")
+    rows, _ = match(name)
+    if not rows:
+        hint = suggestions(name) or " See tokroof gpus."
+        raise row.error(f"no GPU named {name[:40]!r} is in the catalog.{hint}")
+    usd = row.number(_column(row, "usd_per_hour"))
+    if usd is None or not USD_RANGE[0] <= usd <= USD_RANGE[1]:
+        raise row.error(
+            f"usd_per_hour is {_cell(row, 'usd_per_hour')!r}; give the whole instance's price, "
+            f"from {USD_RANGE[0]} to {USD_RANGE[1]:,}."
+        )
+    count = row.number(_column(row, "gpu_count"), whole=True)
+    if count is not None and not (count.is_integer() and 1 <= count <= MAX_GPUS):
+        raise row.error(f"gpu_count is {count:g}; give whole GPUs, from 1 to {MAX_GPUS:,}.")
+    kind = _KINDS.get(column_key(_cell(row, "kind")))
+    if kind is None:
+        raise row.error(f"kind is {_cell(row, 'kind')[:40]!r}; write on-demand or spot.")
+    gpu, gpu_count = rows[0]["slug"], int(count or 1)
+    return Price(
+        provider=row.text("provider").lower() or "own",
+        instance=_cell(row, "instance") or f"{gpu_count}x-{gpu}",
+        gpu=gpu,
+        gpu_count=gpu_count,
+        usd_per_hour=usd,
+        kind="spot" if row.truth("spot") else kind,
+        region=_cell(row, "region"),
+        as_of=(row.date(_column(row, "as_of")) or saved).isoformat(),
+        marketplace=bool(row.truth("marketplace")),
+        source="own table",
+    )
+
+
+def read_prices(path: Path) -> list[Price]:
+    """The rows of a CSV file. A row with no date takes the day on which the file was saved."""
+    text = read_text(path, limit_lines=MAX_LINES)
+    table = Table(text, str(path), [_COLUMNS["gpu"], _COLUMNS["usd_per_hour"]])
+    saved = date.fromtimestamp(path.expanduser().stat().st_mtime)
+    prices = [_price(row, saved) for row in table]
+    if not prices:
+        raise InputError(f"{path} has no prices; add a row such as h100-sxm,2.49 under its header.")
+    return prices

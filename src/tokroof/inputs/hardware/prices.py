@@ -1,0 +1,108 @@
+"""Rental prices: the dated snapshot, under its refreshed copy, under the user's own table."""
+
+import json
+import os
+from collections.abc import Iterable
+from datetime import date
+from functools import lru_cache
+from pathlib import Path
+
+from tokroof.core.specs.price import Price
+from tokroof.errors import InputError
+from tokroof.inputs.files import DATA, StrPath, parse_json, read_text
+from tokroof.inputs.hardware.home import home_file
+
+__all__ = ["Price", "cheapest", "load_prices", "stale_note"]
+
+CACHE_NAME = "prices.json"
+CACHE_VERSION = 1
+STALE_DAYS = 183
+
+_Stamp = tuple[str, int, int, int]
+
+
+def _stamp(path: StrPath) -> _Stamp:
+    """A path with what changes when its file does. The size is -1 where there is no file."""
+    path = os.fspath(path)
+    try:
+        stat = os.stat(os.path.expanduser(path))  # noqa: PTH111, PTH116 (Path is 5 times slower)
+    except (OSError, ValueError):
+        return path, -1, 0, 0
+    return path, stat.st_size, stat.st_mtime_ns, stat.st_ino
+
+
+def _stamps(path: StrPath | None) -> tuple[_Stamp, _Stamp | None]:
+    own = path or os.environ.get("TOKROOF_PRICES")
+    return _stamp(home_file(CACHE_NAME)), _stamp(own) if own else None
+
+
+def read_cache(path: str) -> list[Price]:
+    """The rows that `prices update` saved."""
+    try:
+        data = parse_json(read_text(path), path)
+        prices = [Price(**row) for row in data["prices"]]
+        if data["version"] == CACHE_VERSION and all(
+            0 < price.usd_per_hour < 1e6
+            and price.gpu_count >= 1
+            and date.fromisoformat(price.as_of)
+            and price.provider + price.instance + price.gpu + price.kind + price.region
+            for price in prices
+        ):
+            return prices
+    except (ValueError, TypeError, KeyError):
+        pass
+    raise InputError(
+        f"{path} is damaged or from another version; delete it or run tokroof prices update."
+    )
+
+
+@lru_cache(maxsize=8)
+def _load(cached: _Stamp, own: _Stamp | None) -> tuple[Price, ...]:
+    prices = [Price(**row) for row in json.loads((DATA / "prices.json").read_bytes())["prices"]]
+    if cached[1] >= 0:
+        fresh = read_cache(cached[0])
+        providers = {price.provider for price in fresh}
+        prices = fresh + [price for price in prices if price.provider not in providers]
+    if own:
+        from tokroof.inputs.hardware.price_file import read_prices
+
+        mine = read_prices(Path(own[0]))
+        gpus = {price.gpu for price in mine}
+        prices = mine + [price for price in prices if price.gpu not in gpus]
+    # Of two equal prices, the newer is the likelier to hold.
+    prices.sort(key=lambda price: price.as_of, reverse=True)
+    return tuple(sorted(prices, key=lambda price: price.usd_per_hour))
+
+
+def load_prices(path: StrPath | None = None) -> tuple[Price, ...]:
+    """Every price, cheapest first. The CSV at `path` or $TOKROOF_PRICES overrides by GPU."""
+    return _load(*_stamps(path))
+
+
+@lru_cache(maxsize=4096)
+def _cheapest(
+    stamps: tuple[_Stamp, _Stamp | None], gpu_slug: str, gpu_count: int, spot: bool
+) -> Price | None:
+    for price in _load(*stamps):
+        if (
+            price.gpu == gpu_slug
+            and price.gpu_count >= gpu_count
+            and (spot or price.kind != "spot")
+        ):
+            return price
+    return None
+
+
+def cheapest(
+    gpu_slug: str, gpu_count: int, path: StrPath | None = None, *, spot: bool = False
+) -> Price | None:
+    """The cheapest instance with at least this many GPUs. `spot` allows spot instances too."""
+    return _cheapest(_stamps(path), gpu_slug, gpu_count, spot)
+
+
+def stale_note(prices: Iterable[Price], today: date | None = None) -> str | None:
+    """One line if any of these prices is over six months old."""
+    oldest = min((price.as_of for price in prices), default=None)
+    if oldest and ((today or date.today()) - date.fromisoformat(oldest)).days > STALE_DAYS:
+        return f"A price from {oldest} is over six months old; try tokroof prices update."
+    return None

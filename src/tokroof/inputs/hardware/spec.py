@@ -1,0 +1,114 @@
+"""From figures in datasheet units, a catalog row or a user's file alike, to a `Device`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tokroof.core.specs.device import Device
+from tokroof.units import GIB, MIB, show_bytes
+
+Spec = Mapping[str, Any]
+
+MEMORY_RANGE_GB = (0.25, 100_000)
+# Predictions take about this share of a peak, so a measured rate is scaled up by it.
+ACHIEVED_BANDWIDTH_SHARE = 0.85
+
+
+def sizes_gb(spec: Spec) -> tuple[float, ...]:
+    """The memory sizes that the device is sold in."""
+    only = [spec["memory_gb"]] if "memory_gb" in spec else []
+    return tuple(spec.get("memory_options_gb", only))
+
+
+def visible_bytes(spec: Spec, memory_gb: float) -> float:
+    """What an engine's process sees as the device's total."""
+    size = memory_gb * GIB
+    if spec["kind"] == "cpu":
+        return size - min(size / 4, 4 * GIB)
+    if spec["kind"] == "unified":
+        # Metal's recommendedMaxWorkingSetSize; AMD's limit for its APUs is also three quarters.
+        usual = 2 / 3 if spec["vendor"] == "Apple" and memory_gb <= 32 else 3 / 4
+        return size * float(spec.get("gpu_share", usual))
+    if "memory_mib" in spec:  # ECC and decimal gigabytes take the same share of any size
+        size = spec["memory_mib"] * MIB * memory_gb / spec["memory_gb"]
+    # A line through the reserves that drivers report: 430 MiB of 24 GB, 735 MiB of 180 GB.
+    reserved_mib: float = spec.get("reserved_mib", min(300 + 5 * memory_gb, 750))
+    return size - min(reserved_mib * MIB, size / 4)
+
+
+def _memory_notes(spec: Spec, asked_gb: float | None, usable_bytes: float) -> list[str]:
+    name, sold = spec["name"], sizes_gb(spec)
+    memory_gb = asked_gb or spec["memory_gb"]
+    listed = ", ".join(f"{size:g}" for size in sold)
+    notes = []
+    if asked_gb and sold and asked_gb not in sold and "grade" in spec:
+        notes.append(f"{name} is listed with {listed} GB, not {asked_gb:g}; its speeds are kept.")
+    elif not asked_gb and len(sold) > 1:
+        notes.append(f"{name} is taken with {memory_gb:g} GB; --memory picks from {listed}.")
+    if spec["kind"] in ("unified", "cpu"):
+        notes.append(
+            f"A model may use {show_bytes(usable_bytes)} of the {memory_gb:g} GB; "
+            "the system keeps the rest."
+        )
+    return notes
+
+
+def build_device(
+    spec: Spec, reference: str, memory_gb: float | None = None, notes: tuple[str, ...] = ()
+) -> Device:
+    """The device with this much memory, or with its usual size."""
+    said = list(notes)
+    size_gb = memory_gb or spec.get("memory_gb")
+    if variant := spec.get("variants", {}).get(f"{size_gb or 0:g}"):
+        spec = {**spec, **variant}
+        said.append(
+            f"With {size_gb:g} GB it is another part: {spec['bandwidth_gb_s']:g} GB/s "
+            f"and {spec['tflops']:g} TFLOPS."
+        )
+    usable_bytes = visible_bytes(spec, size_gb) if size_gb else None
+    if usable_bytes:
+        said += _memory_notes(spec, memory_gb, usable_bytes)
+    if dies := spec.get("dies"):
+        said.append(f"Engines see one {spec['name']} as {dies} GPUs; these figures are their sum.")
+    name = spec["name"]
+    if memory_gb and "memory_gb" in spec:
+        name = name.replace(f" {spec['memory_gb']:g}GB", f" {memory_gb:g}GB")
+
+    def scaled(key: str, scale: float) -> float | None:
+        return spec[key] * scale if key in spec else None
+
+    tflops = spec.get("tflops") or spec["measured_tflops"]
+    share = spec.get("measured_tflops", 0) / tflops
+    measured_bytes_s = scaled("measured_gb_s", 1e9 / ACHIEVED_BANDWIDTH_SHARE)
+    return Device(
+        slug=spec["slug"],
+        name=name,
+        reference=reference,
+        vendor=spec["vendor"],
+        kind=spec["kind"],
+        architecture=spec["architecture"],
+        capability=spec.get("capability"),
+        year=spec.get("year"),
+        memory_gb=size_gb,
+        memory_options_gb=sizes_gb(spec),
+        usable_bytes=usable_bytes,
+        bandwidth_bytes_s=measured_bytes_s or spec["bandwidth_gb_s"] * 1e9,
+        half_flops=tflops * 1e12,
+        fp16_flops=scaled("fp16_tflops", 1e12),
+        fp32_flops=scaled("fp32_tflops", 1e12),
+        fp8_flops=scaled("fp8_tflops", 1e12),
+        fp4_flops=scaled("fp4_tflops", 1e12),
+        int8_ops=scaled("int8_tops", 1e12),
+        bf16=spec["bf16"],
+        matrix_units=spec["matrix_units"],
+        cores=spec.get("cores"),
+        link=spec["link"],
+        link_bytes_s=scaled("link_gb_s", 1e9),
+        mesh=spec.get("mesh", False),
+        tdp_w=spec.get("tdp_w"),
+        price_usd=spec.get("price_usd"),
+        matmul_share=share or spec.get("matmul_share"),
+        grade=spec.get("grade", "measured" if measured_bytes_s else "user-described"),
+        sources=spec.get("sources", ""),
+        unverified=tuple(spec.get("unverified", ())),
+        notes=tuple(said),
+    )

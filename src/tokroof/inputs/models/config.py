@@ -1,0 +1,127 @@
+"""A Hugging Face config.json as a model's shape. No weights are read and no code is run."""
+
+from dataclasses import replace
+from typing import Any
+
+from tokroof.core.specs.model import Model, group_layers
+from tokroof.errors import InputError
+from tokroof.inputs.models.fields import Fields, Trait, model_types
+from tokroof.inputs.models.layers import read_layers
+from tokroof.inputs.models.quantization import with_quantization
+from tokroof.inputs.models.towers import tower_parameters
+
+_TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
+_DTYPES = {"float16": "fp16", "float32": "fp32"}
+_GENERATING = ("CausalLM", "ConditionalGeneration", "LMHeadModel", "ChatModel")
+_ENCODERS = ("bert", "berta", "electra", "mpnet", "t5", "bart", "whisper", "clip", "vit", "siglip")
+# Defaults that decide a model's size. A saved config states them, unless it is a nested one.
+_SIZING = (
+    "num_attention_heads", "num_key_value_heads", "intermediate_size", "vocab_size", "num_experts",
+    "num_experts_per_tok", "moe_intermediate_size",
+)  # fmt: skip
+
+
+def read_config(config: Any, name: str, source: str, quant_config: Any = None) -> Model:
+    """The model of a parsed config.json, and of the hf_quant_config.json beside it."""
+    if not isinstance(config, dict):
+        raise InputError(f"{source} is not a JSON object; give the model's config.json.")
+    outer = Fields(config, source)
+    text = next(filter(None, map(outer.section, _TEXT_SECTIONS)), config)
+    model_type = _model_type(config, text)
+    # A wrapper may hold these for its text model.
+    passed = {
+        key: outer.stated[key] for key in ("tie_word_embeddings", "dtype") if key in outer.stated
+    }
+    f = Fields(text | {key: x for key, x in passed.items() if x is not None}, source, model_type)
+    _refuse_encoder(outer, model_type)
+    if Trait.ONE_PART_LAYERS in f.traits and isinstance(f.get("layer_types"), list | str):
+        f.stated["num_hidden_layers"] = len(f.get("layer_types"))  # as transformers counts them
+    if model_type not in model_types():
+        _require_common_fields(f, model_type)
+
+    hidden, layers, vocab = f.hidden, read_layers(f), f.size("vocab_size")
+    tied = f.flag("tie_word_embeddings") and Trait.NEVER_TIED not in f.traits
+    embedding = f.size("word_embed_proj_dim", hidden)
+    per_layer = f.layers * f.optional("hidden_size_per_layer_input")
+    lookup = (0 if tied else vocab * embedding) + per_layer * f.optional(
+        "vocab_size_per_layer_input"
+    )
+    if Trait.LEARNED_POSITIONS in f.traits:
+        lookup += hidden * f.size("max_position_embeddings")
+    other = f.norm + hidden * per_layer + (vocab if f.flag("lm_head_bias") else 0)
+    if embedding != hidden:
+        other += 2 * hidden * embedding
+    model = Model(
+        name=name,
+        reference=source,
+        hidden=hidden,
+        vocab=vocab,
+        groups=group_layers(layers),
+        head_parameters=vocab * embedding,
+        lookup_parameters=lookup,
+        other_parameters=other,
+        tower_parameters=tower_parameters(outer, hidden),
+        tied=tied,
+        max_context=_max_context(f),
+        weights=_DTYPES.get(str(f.get("dtype")).removeprefix("torch."), "bf16"),
+    )
+    model = with_quantization(model, layers, outer, f, quant_config)
+    if model_type not in model_types():
+        f.warnings.insert(0, _assumed(model_type, model))
+    elif text is config and (absent := [k for k in _SIZING if k in f.defaulted]):
+        taken = ", ".join(f"{key} {f.defaults[key]}" for key in absent)
+        f.warnings.append(f"The config lacks fields, so {model_type}'s defaults stand: {taken}.")
+    return replace(model, warnings=tuple(dict.fromkeys(f.warnings + outer.warnings)))
+
+
+def _model_type(config: dict[str, Any], text: dict[str, Any]) -> str:
+    stated = str(text.get("model_type") or config.get("model_type") or "").strip().lower()[:60]
+    return f"{stated}_text" if f"{stated}_text" in model_types() else stated
+
+
+def _refuse_encoder(outer: Fields, model_type: str) -> None:
+    classes = [*map(str, outer.items("architectures")), *outer.section("auto_map")]
+    generates = any(name.endswith(_GENERATING) for name in classes)
+    encoder = any(word.endswith(_ENCODERS) for word in model_type.replace("-", "_").split("_"))
+    unknown = model_type not in model_types()
+    if outer.flag("is_encoder_decoder") or (unknown and (encoder or (classes and not generates))):
+        raise InputError(
+            f"{outer.source} is not a decoder-only language model (its type is {model_type!r}); "
+            "tokroof doesn't predict encoders or encoder-decoders, so give a chat or base LLM."
+        )
+
+
+def _require_common_fields(f: Fields, model_type: str) -> None:
+    needed = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
+    if model_type and (absent := [key for key in needed if f.get(key) is None]):
+        raise InputError(
+            f"{f.source} has the unknown model type {model_type!r} and no {absent[0]}, so the "
+            "common rules can't read it; give a GGUF file of the model instead."
+        )
+
+
+def _max_context(f: Fields) -> int | None:
+    """The stated limit, or the longer one that YaRN scaling sets."""
+    limit = f.optional("max_position_embeddings")
+    rope = f.section("rope_scaling") or f.section("rope_parameters")
+    factor = rope.get("factor")
+    yarn = "yarn" in (rope.get("rope_type"), rope.get("type"))
+    if yarn and isinstance(factor, int | float) and 1 <= factor <= 1024:
+        original = Fields(rope, f.source).optional("original_max_position_embeddings")
+        limit = max(limit, round(original * factor))
+    return limit or None
+
+
+def _assumed(model_type: str, model: Model) -> str:
+    windows = any(attention.window for _, attention in model.attention)
+    return (
+        (f"Model type {model_type!r} is unknown" if model_type else "The config has no model_type")
+        + ", so its size is a guess by the common rules: gated MLPs, "
+        + (
+            "a sliding window as the config states it, "
+            if windows
+            else "attention over all tokens, "
+        )
+        + ("tied embeddings" if model.tied else "untied embeddings")
+        + ", and no effect from fields that tokroof doesn't know."
+    )

@@ -1,0 +1,110 @@
+"""From whatever names a model to its shape. Readers are imported when needed, for a fast start."""
+
+# os.path's tests answer no to a name that is too long or holds a null byte, where Path's raise.
+# ruff: noqa: PTH110, PTH111, PTH112
+
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from tokroof.core.specs.model import Model
+from tokroof.errors import InputError
+from tokroof.inputs.files import MAX_TEXT_BYTES, StrPath, parse_json, read_text
+from tokroof.inputs.models.catalog import builtin_models, builtin_or_none, find_builtin
+from tokroof.units import show_bytes
+
+__all__ = ["builtin_models", "find_builtin", "load_model", "model_from_config"]
+
+_HUB_PREFIX = re.compile(r"hf://|(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/", re.I)
+_HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}(?=$|[/:])", re.ASCII)
+
+
+def load_model(model: StrPath | Model) -> Model:
+    """A model from a built-in name, a hub id, a config.json or its folder, or a GGUF file."""
+    if isinstance(model, Model):
+        return model
+    if isinstance(model, os.PathLike):
+        return _from_path(Path(model).absolute())
+    if not isinstance(model, str):
+        raise InputError(f"The model is {model!r:.40}; give a name or a path.", field="model")
+    if builtin := builtin_or_none(model):
+        return builtin
+    text = model.strip()
+    if prefix := _HUB_PREFIX.match(text):
+        return _from_hub(text[prefix.end() :].partition("?")[0].rstrip("/"))
+    if os.path.exists(os.path.expanduser(model)):
+        return _from_path(model)
+    is_file = text.lower().endswith((".json", ".gguf"))
+    # A mistyped file, in a folder that exists or too shallow for a repository, isn't the hub's.
+    local = is_file and (text.count("/") < 2 or os.path.isdir(text.partition("/")[0]))
+    if _HUB_ID.match(text) and not local:
+        return _from_hub(text.rstrip("/"))
+    if is_file or "/" in text or "\\" in text:
+        raise InputError(f"No file or folder {text!r:.200}; check the path.", field="model")
+    return find_builtin(text)
+
+
+def model_from_config(text: str, name: str) -> Model:
+    """A model from the text of a config.json."""
+    from tokroof.inputs.models.config import read_config
+
+    if len(text) > MAX_TEXT_BYTES:
+        raise InputError(f"{name} is over {show_bytes(MAX_TEXT_BYTES)}; is it a config.json?")
+    return read_config(parse_json(text.lstrip("\ufeff"), name), name, name)
+
+
+def _from_path(given: StrPath) -> Model:
+    from tokroof.inputs.models.gguf_file import is_gguf, local_gguf, only_gguf
+
+    path = Path(os.path.expanduser(given))
+    if os.path.isdir(path):
+        if os.path.exists(path / "config.json"):
+            path /= "config.json"
+        else:
+            path /= only_gguf([file.name for file in path.glob("*.gguf")], str(given))
+    if is_gguf(path):
+        return local_gguf(path)
+    own_folder = path.name.lower() == "config.json"
+    beside = path.with_name(
+        "hf_quant_config.json" if own_folder else f"{path.stem}.hf_quant_config.json"
+    )
+    name = path.absolute().parent.name if own_folder else path.stem
+    model = _from_files(path, beside if os.path.exists(beside) else None, name, str(path))
+    return replace(model, reference=str(given))
+
+
+def _from_files(config: Path, quant_config: Path | None, name: str, source: str) -> Model:
+    from tokroof.inputs.models.config import read_config
+
+    parsed = parse_json(read_text(config), source)
+    quantization = parse_json(read_text(quant_config), str(quant_config)) if quant_config else None
+    return read_config(parsed, name, source, quantization)
+
+
+def _from_hub(text: str) -> Model:
+    """`org/repo`, then `:TYPE`, `/FILE` or a web address's `/blob/REVISION/FILE`."""
+    if builtin := builtin_or_none(text):
+        return builtin
+    if not (match := _HUB_ID.match(text)):
+        raise InputError(f"{text!r:.80} is not a hub id; write it as org/name.", field="model")
+    from tokroof.inputs.models.gguf_file import hub_gguf, only_gguf
+    from tokroof.inputs.models.hub import Repository
+
+    rest, revision = text[match.end() :], None
+    words = rest.split("/")[1:]
+    if len(words) > 1 and words[0] in ("blob", "resolve", "raw", "tree"):
+        revision, words = words[1], words[2:]
+    repository, file = Repository(match[0], revision), "/".join(words)
+    if file.lower().endswith(".gguf"):
+        return hub_gguf(repository, file)
+    if file not in ("", "config.json"):
+        raise InputError(f"{text!r:.200} is no config.json or GGUF file; give org/name alone.")
+    tag = rest[1:] if rest.startswith(":") else ""
+    # The config of a repository of GGUF files is a stub, or the unquantised model's.
+    quantised = tag or (not file and repository.id.lower().endswith("gguf"))
+    if not quantised and (config := repository.download("config.json")):
+        beside = repository.download("hf_quant_config.json", optional=True)
+        model = _from_files(config, beside, repository.id.partition("/")[2], repository.id)
+        return replace(model, reference=text, hub_id=repository.id)
+    return hub_gguf(repository, only_gguf(repository.files(), repository.id, tag))

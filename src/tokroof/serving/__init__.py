@@ -1,1 +1,0 @@
-"""From step times to latency and throughput under load."""
