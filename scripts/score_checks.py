@@ -22,6 +22,7 @@ from tokroof.analysis.simulate import simulate
 from tokroof.bench.measurements import Point, gather
 from tokroof.core.predict import predict
 from tokroof.core.specs.load import Load
+from tokroof.core.specs.profile import METRICS
 from tokroof.core.specs.setup import Setup
 from tokroof.engines.resolve import deploy
 from tokroof.errors import InputError
@@ -29,7 +30,6 @@ from tokroof.fitting import table
 from tokroof.fitting.speed import Sample, SpeedFit
 from tokroof.inputs.constants import all_constants
 from tokroof.inputs.hardware.catalog import load_device
-from tokroof.inputs.profiles import METRICS
 
 MODELS = ("qwen3-4b", "llama-2-7b", "llama-3.1-8b", "qwen3-32b", "qwen3-30b-a3b", "llama-3.1-70b")
 GPUS = ("h100-sxm", "a100-sxm-80gb", "l40s", "l4", "rtx-4090", "rtx-3090", "mi300x")

@@ -6,6 +6,8 @@ Only the names here are public. Each loads on first use, so that a command impor
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tokroof.core.display import Displayed as _Displayed
+
 _EXPORTS = {
     "bench.options": ("BenchOptions",),
     "bench.record": ("BenchResult",),
@@ -29,7 +31,7 @@ _EXPORTS = {
     "analysis.planning.request": ("ApiPrice", "Ownership", "PlanOptions", "Target"),
     "analysis.planning.result": ("Plan",),
     "analysis.planning.search": ("plan",),
-    "core.predict": ("Estimate",),
+    "core.estimate": ("Estimate",),
     "report.export": ("to_data",),
     "analysis.fits": ("fits",),
     "analysis.simulate": ("SimulateOptions", "Simulation", "simulate"),
@@ -40,6 +42,15 @@ _EXPORTS = {
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)
+
+
+def _notebook_table(result: _Displayed) -> str:
+    from tokroof.report.notebook import table  # slow to import, and only Jupyter needs it
+
+    return table(result)
+
+
+_Displayed.to_html = _notebook_table
 
 if TYPE_CHECKING:
     from tokroof.analysis.calibration.fitting import Calibration as Calibration
@@ -70,7 +81,7 @@ if TYPE_CHECKING:
     from tokroof.bench.record import BenchResult as BenchResult
     from tokroof.bench.results import read_results as read_results
     from tokroof.bench.run import bench as bench
-    from tokroof.core.predict import Estimate as Estimate
+    from tokroof.core.estimate import Estimate as Estimate
     from tokroof.core.specs.load import Load as Load
     from tokroof.core.specs.setup import Setup as Setup
     from tokroof.engines.launch import launch_command as launch_command

@@ -13,10 +13,11 @@ from tokroof.analysis.calibration.fitting import calibrate
 from tokroof.analysis.estimate import estimate
 from tokroof.bench.measurements import Point
 from tokroof.core.specs.load import Load
+from tokroof.core.specs.profile import METRICS
 from tokroof.core.specs.setup import Setup
 from tokroof.errors import InputError
 from tokroof.inputs.constants import definitions
-from tokroof.inputs.profiles import METRICS, Profile
+from tokroof.inputs.profiles import Profile
 from tokroof.report.calibrate import calibrate_document
 
 SERVER = "llama-3.1-8b", "h100-sxm"

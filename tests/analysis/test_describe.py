@@ -6,7 +6,8 @@ import pytest
 
 from tokroof.errors import InputError
 from tokroof.inputs.formats import weight_format
-from tokroof.inputs.models.load import builtin_models, find_builtin, load_model
+from tokroof.inputs.models.catalog import builtin_models, find_builtin
+from tokroof.inputs.models.load import load_model
 
 
 def test_llama_3_1_8b_caches_its_kv_heads_only(cli):

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tokroof.inputs.profiles import METRICS, load_profile
+from tokroof.core.specs.profile import METRICS
+from tokroof.inputs.profiles import load_profile
 
 SERVER = "smollm2-135m", "--gpu", "cpu-ryzen-3700x", "--weights", "q8_0"
 LENGTHS = "--input", "64", "--output", "8"

@@ -69,7 +69,7 @@ def test_every_constant_is_defined_fitted_and_within_its_bounds():
     for constant in constants:
         assert constant.low <= constant.prior <= constant.high
         assert 0.999 * constant.low <= fitted()["constants"][constant.name] <= 1.001 * constant.high
-    assert all(facts["unit"] and facts["meaning"] for facts in definitions().values())
+    assert all(each.unit and each.meaning for each in definitions().values())
 
 
 def test_errors_are_relative_and_an_unanswered_row_counts_as_wholly_wrong(tmp_path):

@@ -13,7 +13,8 @@ from tokroof.inputs.formats import (
     weight_bytes,
     weight_format,
 )
-from tokroof.inputs.models.load import builtin_models, load_model
+from tokroof.inputs.models.catalog import builtin_models
+from tokroof.inputs.models.load import load_model
 from tokroof.units import GIB
 
 # Whole-file bits a weight of Llama-3.1-8B, from llama.cpp's tools/quantize/README.md.

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from tokroof.analysis.simulate import scheduler_rules
-from tokroof.core.closed_loop import Lengths, front_end_s
-from tokroof.core.server import assemble
+from tokroof.core.batching import Lengths, front_end_s
+from tokroof.core.server import start_server
 from tokroof.core.specs.load import Load
 from tokroof.core.specs.setup import Setup
 from tokroof.core.step import step
@@ -29,17 +29,19 @@ class PlainServer:
         self.steps, self.until, self.preemptions = 0, math.inf, 0
 
     def size(self, tokens):
-        return self.m.request_bytes(tokens + (self.m.policy.block_tokens - 1) / 2)
+        return self.m.kv_layout.request_bytes(tokens + (self.m.kv_layout.block_tokens - 1) / 2)
 
     def has_room(self, requests, reserve):
         now = sum(self.size(r.length) for r in requests)
         final = sum(self.size(r.total) for r in requests)
-        return len(requests) < 2 or now + reserve * (final - now) <= self.m.policy.cache_bytes
+        return len(requests) < 2 or now + reserve * (final - now) <= self.m.kv_cache_bytes
 
     def receive(self, r, now):
         self.waiting.append(r)
         if self.batch:  # `steps` counts the one under way
-            r.ready = self.steps + int(self.m.k.lag_steps + self.steps * 0.6180339887498949 % 1)
+            r.ready = self.steps + int(
+                self.m.coefficients.lag_steps + self.steps * 0.6180339887498949 % 1
+            )
         else:
             self.until = now
 
@@ -51,7 +53,7 @@ class PlainServer:
     def advance(self, now):
         for r, chunk in self.batch:
             r.computed += chunk
-            r.length += 0 if chunk else self.m.yield_tokens
+            r.length += 0 if chunk else self.m.accept_length
         if not self.rules.together:
             self.first_tokens(now)
         ended = []
@@ -67,7 +69,7 @@ class PlainServer:
             if chunks or all(r.decodes for r in self.running):
                 break
             self.first_tokens(now)
-        mixes = self.m.policy.mixes and not self.rules.together
+        mixes = self.m.limits.mixed_batch and not self.rules.together
         decodes = [r for r in self.running if r.decodes and (mixes or not chunks)]
         self.batch = chunks + [(r, 0) for r in decodes]
         self.steps += bool(self.batch)
@@ -75,12 +77,12 @@ class PlainServer:
         return ended
 
     def chunks(self):
-        policy = self.m.policy
-        budget = policy.token_budget - policy.mixes * sum(r.decodes for r in self.running)
+        policy = self.m.limits
+        budget = policy.token_budget - policy.mixed_batch * sum(r.decodes for r in self.running)
         chunks = []
         for r in [r for r in self.running if not r.decodes] + self.waiting:
             left = r.length - r.computed
-            if budget <= 0 or (chunks and not policy.chunks and left > budget):
+            if budget <= 0 or (chunks and not policy.chunked_prefill and left > budget):
                 break
             if r in self.waiting:
                 late = self.running and r.ready > self.steps
@@ -89,7 +91,7 @@ class PlainServer:
                     break
                 self.running.append(self.waiting.pop(0))
             if left:
-                chunks.append((r, min(left, budget) if policy.chunks else left))
+                chunks.append((r, min(left, budget) if policy.chunked_prefill else left))
                 budget -= chunks[-1][1]
         return chunks
 
@@ -100,7 +102,7 @@ class PlainServer:
         half = tokens / max(len(chunks), 1) / 2
         return self.cost(
             self.m, len(decodes), context, tokens, middle - half, middle + half
-        ).total_s
+        ).seconds
 
 
 def play_plainly(m, rules, requests, count, cost):
@@ -131,22 +133,31 @@ def play_plainly(m, rules, requests, count, cost):
 
 
 def toy_server(rng, **k):
-    m = assemble(deploy("llama-3.1-8b", "h100"), Load()).machine
+    m = start_server(deploy("llama-3.1-8b", "h100"), Load()).replica
     budget = rng.choice([8, 32, 200])
     policy = dataclasses.replace(
-        m.policy,
+        m.limits,
         token_budget=budget,
         max_seqs=rng.choice([1, 3, budget]),
-        mixes=rng.random() < 0.6,
-        chunks=rng.random() < 0.7,
-        block_tokens=rng.choice([1, 16]),
-        cache_bytes=rng.choice([500, 900, 1e5]) + 0.1,
+        mixed_batch=rng.random() < 0.6,
+        chunked_prefill=rng.random() < 0.7,
+    )
+    block_tokens, cache_bytes = rng.choice([1, 16]), rng.choice([500, 900, 1e5]) + 0.1
+    layout = dataclasses.replace(
+        m.kv_layout,
+        block_tokens=block_tokens,
         full_token_bytes=rng.choice([0, 1, 2, 2]),
         window_token_bytes=rng.choice([0, 1]),
         window=40,
         state_bytes=rng.choice([0, 30]),
     )
-    return dataclasses.replace(m, policy=policy, k=dataclasses.replace(m.k, **k))
+    return dataclasses.replace(
+        m,
+        limits=policy,
+        kv_layout=layout,
+        kv_cache_bytes=cache_bytes,
+        coefficients=dataclasses.replace(m.coefficients, **k),
+    )
 
 
 def toy_requests(rng, users=None):
@@ -158,7 +169,7 @@ def toy_requests(rng, users=None):
 
 def use_cost(monkeypatch, seconds):
     def cost(m, decodes, context, prompt=0, start=0, end=0):
-        return SimpleNamespace(total_s=seconds(decodes, context, prompt, (start + end) / 2))
+        return SimpleNamespace(seconds=seconds(decodes, context, prompt, (start + end) / 2))
 
     monkeypatch.setattr(step_times, "step", cost)
     monkeypatch.setattr(step_times, "_rounded", float)
@@ -170,7 +181,7 @@ def test_jumping_over_steps_changes_no_request_time(seed, monkeypatch):
     rng = random.Random(seed)
     lag = rng.choice([0, 0.3, 1, 2.4])
     m = toy_server(rng, lag_steps=lag)
-    m = dataclasses.replace(m, yield_tokens=rng.choice([1, 1, 2.75]))
+    m = dataclasses.replace(m, accept_length=rng.choice([1, 1, 2.75]))
     kind = rng.choice(["rate", "rate", "users", "batch"])
     requests = toy_requests(rng, {"users": rng.randint(1, 12), "batch": 40}.get(kind))
     rules = Rules(rng.choice([0, 0, 0.5, 1]), together=kind == "batch" and rng.random() < 0.7)
@@ -219,7 +230,7 @@ REAL = [
 def test_real_step_times_give_the_plain_schedulers_means(model, gpu, setup):
     load = Load(input_tokens=3000, output_tokens=200, batch=40)
     d = deploy(model, gpu, setup)
-    m, rules = assemble(d, load).machine, scheduler_rules(d, batch=False)
+    m, rules = start_server(d, load).replica, scheduler_rules(d, batch=False)
     requests = draw(load, "uniform", 0.8, seed=1)
     fast = play(m, rules, requests)
     _, first_s, end_s, _ = play_plainly(m, rules, requests, 1, step)
@@ -229,14 +240,14 @@ def test_real_step_times_give_the_plain_schedulers_means(model, gpu, setup):
 
 @pytest.mark.parametrize(("model", "gpu", "setup"), REAL)
 def test_interpolated_runs_are_within_one_percent_of_their_steps(model, gpu, setup):
-    m = assemble(deploy(model, gpu, setup), Load()).machine
+    m = start_server(deploy(model, gpu, setup), Load()).replica
     times, rng = StepTimes(m, 100_000), random.Random(0)
     for _ in range(60):
         decodes, context = int(2 ** rng.uniform(0, 9)), 2 ** rng.uniform(4, 16)
         steps = rng.choice([1, 5, 100])
-        each = [step(m, decodes, context + i * m.yield_tokens).total_s for i in range(steps)]
+        each = [step(m, decodes, context + i * m.accept_length).seconds for i in range(steps)]
         run_s = times.decode_s(decodes, context, steps)
         assert run_s == pytest.approx(sum(each), rel=0.01)
         assert times.decode_steps(decodes, context, run_s) == pytest.approx(steps)
-        mixed_s = step(m, decodes, context, 300, 50, 350).total_s
+        mixed_s = step(m, decodes, context, 300, 50, 350).seconds
         assert times.prompt_s(decodes, context, 300, 1, 200) == pytest.approx(mixed_s, rel=0.01)

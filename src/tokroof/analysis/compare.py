@@ -1,39 +1,23 @@
 """Set-ups side by side, and the factors that make up the gaps between them."""
 
 import dataclasses
-import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokroof.analysis.estimate import REAL_TIME_TOK_S, check_users, estimate, with_users
+from tokroof.analysis.gaps import split_gap
 from tokroof.core.display import Displayed
-from tokroof.core.open_loop import serve
-from tokroof.core.predict import Estimate, predict
-from tokroof.core.replica import Machine
-from tokroof.core.server import assemble
+from tokroof.core.estimate import Estimate
+from tokroof.core.predict import predict
+from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.load import MAX_USERS, Load
 from tokroof.core.specs.setup import Setup
-from tokroof.engines.resolve import Deployment, DeviceLike, ModelLike
+from tokroof.engines.resolve import DeviceLike, ModelLike
 from tokroof.errors import InputError
 from tokroof.units import check_range, plural
 
 MAX_SIDES = 32
 DEFAULT_USERS = (1, 8, 64)
-
-# The predictor's inputs that each factor stands for. Whatever is left is "overheads": launch and
-# scheduling time, the engine's policy and kernels' efficiency, and the link between GPUs.
-_INPUTS = {
-    "bandwidth": {"bandwidth", "cores", "core_bytes_s"},
-    "FP16 compute": {"half_flops", "shader_flops", "sustained", "lone_padding"},
-    "memory capacity": {"cache_bytes"},
-    "precision": {
-        "dense_bytes", "expert_bytes", "head_bytes", "full_cache_bytes", "window_cache_bytes",
-        "full_token_bytes", "window_token_bytes", "dense_speedup", "expert_speedup",
-        "head_speedup", "shader_work", "unpack_bytes",
-    },
-}  # fmt: skip
-FACTORS = ("bandwidth", "FP16 compute", "memory capacity", "batching", "precision", "overheads")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -184,72 +168,5 @@ def _gap(kind: str, *ends: tuple[str, Estimate]) -> Gap:
         slower_tok_s=slow_tok_s,
         faster_tok_s=fast_tok_s,
         ratio=fast_tok_s / slow_tok_s,
-        factors=_split(slow, fast),
+        factors=split_gap(slow, fast),
     )
-
-
-def _blend(slow: Machine, fast: Machine, swapped: frozenset[str]) -> Machine:
-    """The slower machine with the faster one's inputs for these factors."""
-    base, other = (fast, slow) if "overheads" in swapped else (slow, fast)
-    taken = {
-        name
-        for factor, names in _INPUTS.items()
-        if (factor in swapped) != ("overheads" in swapped)
-        for name in names
-    }
-    parts = {}
-    for part in ("work", "peaks", "policy", "k"):
-        source = getattr(other, part)
-        values = {name: getattr(source, name) for name in taken if hasattr(source, name)}
-        parts[part] = (
-            dataclasses.replace(getattr(base, part), **values) if values else getattr(base, part)
-        )
-    return dataclasses.replace(base, **parts)
-
-
-def _split(slow: Estimate, fast: Estimate) -> dict[str, float]:
-    """Each factor's effect when swapped in, averaged in log space over every order (Shapley)."""
-    slow_machine, fast_machine = _per_replica(slow), _per_replica(fast)
-    log_speed = {}
-    others = [factor for factor in FACTORS if factor != "batching"]
-    for size in range(len(others) + 1):
-        for swapped in map(frozenset, itertools.combinations(others, size)):
-            machine = _blend(slow_machine, fast_machine, swapped)
-            log_speed[swapped] = math.log(serve(machine, slow.load).output_tok_s)
-            log_speed[swapped | {"batching"}] = math.log(serve(machine, fast.load).output_tok_s)
-    count = len(FACTORS)
-    return {
-        factor: math.exp(
-            sum(
-                (log_speed[swapped | {factor}] - before)
-                / (count * math.comb(count - 1, len(swapped)))
-                for swapped, before in log_speed.items()
-                if factor not in swapped
-            )
-        )
-        for factor in FACTORS
-    }
-
-
-def _per_replica(e: Estimate) -> Machine:
-    """The same machine with its tensor group's work and rates summed, so that more GPUs count as
-    more bandwidth, compute and memory. Every time stays as it was."""
-    m = assemble(e.deployment, e.load).machine
-    if e.tp == 1 or m.offload:
-        return m
-    sharded = {
-        "work": (
-            "dense_bytes", "dense_flops", "expert_bytes", "expert_flops", "head_bytes",
-            "head_flops", "full_cache_bytes", "window_cache_bytes", "full_pair_flops",
-            "window_pair_flops", "state_bytes", "activation_bytes", "kv_heads",
-        ),
-        "peaks": ("bandwidth", "half_flops", "shader_flops", "cores"),
-        "policy": ("cache_bytes", "full_token_bytes", "window_token_bytes", "state_bytes"),
-    }  # fmt: skip
-    parts = {
-        part: dataclasses.replace(
-            getattr(m, part), **{name: getattr(getattr(m, part), name) * e.tp for name in names}
-        )
-        for part, names in sharded.items()
-    }
-    return dataclasses.replace(m, **parts)

@@ -7,8 +7,8 @@ from tokroof.core.specs.model import Attention, Dense, Experts, Model, Recurrent
 from tokroof.errors import InputError
 from tokroof.inputs.files import StrPath
 from tokroof.inputs.formats import weight_bytes, weight_format
-from tokroof.inputs.models.catalog import suggestions
-from tokroof.inputs.models.load import builtin_models, load_model
+from tokroof.inputs.models.catalog import builtin_models, suggestions
+from tokroof.inputs.models.load import load_model
 from tokroof.units import check_count, plural
 
 DEFAULT_CONTEXT_TOKENS = 4096

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 from tokroof.analysis.fixes import find_fixes
 from tokroof.core.display import Displayed
-from tokroof.core.predict import Estimate, predict
+from tokroof.core.estimate import Estimate
+from tokroof.core.predict import predict
+from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.load import Load
 from tokroof.core.specs.setup import Setup
-from tokroof.engines.resolve import Deployment, DeviceLike, ModelLike, deploy
+from tokroof.engines.resolve import DeviceLike, ModelLike, deploy
 from tokroof.errors import InputError
 from tokroof.inputs.hardware.prices import cheapest, stale_note
 

@@ -1,14 +1,14 @@
-"""The working behind an estimate: each term of a step, with its numbers."""
+"""The working behind an estimate: each operation of a step, with its numbers."""
 
 from dataclasses import dataclass
 
-from tokroof.core.closed_loop import Lengths, chunk_tokens
-from tokroof.core.limits import bottleneck
-from tokroof.core.open_loop import serve
-from tokroof.core.predict import Estimate, typical_steps
-from tokroof.core.replica import Machine
-from tokroof.core.server import assemble
-from tokroof.core.step import COPY_FROM_TOKENS, Step, kernels_s, streaming_bytes_s
+from tokroof.core.batching import Lengths, decode_step
+from tokroof.core.estimate import Estimate
+from tokroof.core.ops import Limit, OpTime
+from tokroof.core.predict import lone_prefill
+from tokroof.core.replica import Replica
+from tokroof.core.server import start_server
+from tokroof.core.step import Step
 from tokroof.errors import InputError
 from tokroof.units import show_ms, show_number
 
@@ -49,82 +49,75 @@ class Working:
 
 def explain(result: Estimate) -> Working:
     """Show the working of an estimate that fits."""
-    if not result.fits:
+    if result.running is None:
         raise InputError(f"{result.model} doesn't fit, so it has no steps; try one of its fixes.")
-    m, x = assemble(result.deployment, result.load).machine, Lengths.of(result.load)
-    served = serve(m, result.load)
-    prefill, decode = typical_steps(m, x, served)
+    replica, lengths = start_server(result.deployment, result.load).replica, Lengths.of(result.load)
+    chunk, prefill = lone_prefill(replica, lengths)
+    batch_size = max(result.running, 1)
     return Working(
-        prefill=_working(m, prefill, chunk_tokens(m, x, 1, x.prompt)),
-        decode=_working(m, decode, max(served.running, 1)),
+        prefill=_step_working(replica, prefill, chunk),
+        decode=_step_working(replica, decode_step(replica, lengths, batch_size), batch_size),
     )
 
 
-def _overlapped(name: str, times: tuple[float, ...], size: float, flops: float) -> Term:
-    time_s, read_s, math_s = times
-    sides = [
-        f"{verb} {show_number(amount / 1e9)} G{unit} / {show_number(amount / seconds / scale)} "
-        f"{rate} = {show_ms(seconds * 1e3)}"
-        for verb, amount, seconds, unit, scale, rate in (
-            ("read", size, read_s, "B", 1e9, "GB/s"),
-            ("compute", flops, math_s, "FLOP", 1e12, "TFLOPS"),
-        )
-        if amount and seconds
-    ]
-    bound = "memory bandwidth" if read_s >= math_s else "compute"
-    return Term(name=name, ms=time_s * 1e3, bound=bound, formula="; ".join(sides))
-
-
-def _working(m: Machine, s: Step, tokens: float) -> StepWorking:
-    w = m.work
-    sizes = {
-        "dense matmuls": (w.dense_bytes, s.tokens * w.dense_flops),
-        "experts": (s.experts_hit * w.expert_bytes, s.tokens * w.chosen * w.expert_flops),
-        "output head": (min(s.rows, 1) * w.head_bytes, s.rows * w.head_flops),
-        "attention": (s.cache_bytes, s.attention_flops),
-    }
-    if m.offload and s.tokens < COPY_FROM_TOKENS:  # only the GPU's part
-        left = {"experts": 1 - m.offload.experts, "output head": 1.0}
-        kept = {name: left.get(name, 1 - m.offload.layers) for name in sizes}
-        sizes = {name: (a * kept[name], b * kept[name]) for name, (a, b) in sizes.items()}
-    terms = [
-        _overlapped(name, times, *amounts)
-        for (name, amounts), times in zip(sizes.items(), s.overlapped, strict=True)
-    ]
-    layers = w.blocks / 2
-    layer_us = kernels_s(m) / layers * 1e6
-    host_ms = max(s.overhead_s * 1e3 - layers * layer_us / 1e3, 0)
-    bandwidth = streaming_bytes_s(m)
-    moved = (
-        f"{show_number(s.activations_s * bandwidth / 1e9)} GB / {show_number(bandwidth / 1e9)} GB/s"
-    )
-    exchanges = w.blocks * (w.tp > 1) + w.pp - 1
-    payload = f"{show_number(s.tokens * w.hidden_bytes / 1e3)} kB"
-    exchange_us = show_number(s.link_s * 1e6 / max(exchanges, 1))
-    link = f"{exchanges:.0f} exchanges of {payload} x {exchange_us} us"
-    overheads = f"{layers:g} layers x {show_number(layer_us)} us + {show_ms(host_ms)} on the host"
-    terms += [
-        Term(name=name, ms=seconds * 1e3, bound=bound, formula=formula)
-        for name, seconds, bound, formula in (
-            ("activations", s.activations_s, "memory bandwidth", f"move {moved}"),
-            ("collectives", s.link_s, "interconnect", link),
-            ("overheads", s.overhead_s, "overhead", overheads),
-            ("CPU layers", s.cpu_s, "CPU offload", "offloaded weights / the CPU's or PCIe's rate"),
-            ("draft", s.draft_s, "draft model", f"up to {m.draft_tokens} steps of the draft"),
-        )
-    ]
-    read = sum(size for size, _ in sizes.values())
-    flops = sum(count for _, count in sizes.values())
-    peak_flops = m.peaks.half_flops * max(m.peaks.dense_speedup, m.peaks.expert_speedup)
+def _step_working(replica: Replica, step: Step, tokens: float) -> StepWorking:
+    # The operations that both read and compute come first, and then the rest by their limit.
+    order = [None, *Limit]
+    ops = sorted((op for op in step.ops if op.seconds > 0), key=lambda op: order.index(op.limit))
+    read_bytes = sum(op.bytes for op in ops if op.limit is None)
+    flops = sum(op.flops for op in ops if op.limit is None)
+    peaks = replica.stages[0].peaks
+    peak_flops = peaks.half_flops * max(peaks.dense_speedup, peaks.expert_speedup)
     return StepWorking(
         tokens=tokens,
-        ms=s.total_s * 1e3,
-        bottleneck=bottleneck(s),
-        terms=tuple(term for term in terms if term.ms > 0),
-        bytes=read,
+        ms=step.seconds * 1e3,
+        bottleneck=step.bottleneck,
+        terms=tuple(
+            Term(name=op.name, ms=op.seconds * 1e3, bound=str(op.bound), formula=_formula(op))
+            for op in ops
+        ),
+        bytes=read_bytes,
         flops=flops,
-        peak_bytes_s=m.peaks.bandwidth,
+        peak_bytes_s=peaks.bandwidth_bytes_s,
         peak_flops=peak_flops,
-        bandwidth_share=read / s.total_s / m.peaks.bandwidth,
-        compute_share=flops / s.total_s / peak_flops,
+        bandwidth_share=read_bytes / step.seconds / peaks.bandwidth_bytes_s,
+        compute_share=flops / step.seconds / peak_flops,
+    )
+
+
+def _formula(op: OpTime) -> str:
+    """How an operation's time follows from its size."""
+    match op.limit:
+        case None:
+            sides = []
+            if op.bytes and op.read_s:
+                sides.append(f"read {_transfer(op.bytes, op.read_s)} = {show_ms(op.read_s * 1e3)}")
+            if op.flops and op.compute_s:
+                sides.append(
+                    f"{_arithmetic(op.flops, op.compute_s)} = {show_ms(op.compute_s * 1e3)}"
+                )
+            return "; ".join(sides)
+        case Limit.COMPUTE:
+            return _arithmetic(op.flops, op.seconds)
+        case Limit.BANDWIDTH | Limit.OFFLOAD:
+            return f"move {_transfer(op.bytes, op.seconds)}"
+        case Limit.INTERCONNECT:
+            payload_kb = show_number(op.bytes / op.repeats / 1e3)
+            each_us = show_number(op.seconds / op.repeats * 1e6)
+            return f"{op.repeats:.0f} exchanges of {payload_kb} kB x {each_us} us"
+        case Limit.OVERHEAD:
+            layer_us = show_number(op.compute_s / op.repeats * 1e6)
+            host_ms = max(op.seconds - op.compute_s, 0) * 1e3
+            return f"{op.repeats:g} layers x {layer_us} us + {show_ms(host_ms)} on the host"
+        case Limit.DRAFT:
+            return f"up to {op.repeats:g} steps of the draft"
+
+
+def _transfer(size: float, seconds: float) -> str:
+    return f"{show_number(size / 1e9)} GB / {show_number(size / seconds / 1e9)} GB/s"
+
+
+def _arithmetic(flops: float, seconds: float) -> str:
+    return (
+        f"compute {show_number(flops / 1e9)} GFLOP / {show_number(flops / seconds / 1e12)} TFLOPS"
     )

@@ -7,17 +7,19 @@ from dataclasses import dataclass
 
 from tokroof.analysis.estimate import REAL_TIME_TOK_S
 from tokroof.core.display import Displayed
-from tokroof.core.open_loop import serve
-from tokroof.core.predict import Estimate, predict
-from tokroof.core.server import assemble
+from tokroof.core.estimate import Estimate
+from tokroof.core.predict import predict
+from tokroof.core.server import start_server
+from tokroof.core.serving import serve
+from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.device import Device
 from tokroof.core.specs.load import MAX_TOKENS, Load
 from tokroof.core.specs.model import Model
 from tokroof.core.specs.setup import Setup
-from tokroof.engines.resolve import Deployment, DeviceLike, deploy, resolve
-from tokroof.engines.rules import engine_name, find_engine
-from tokroof.engines.support import default_engine
+from tokroof.engines.registry import default_engine, find_engine
+from tokroof.engines.resolve import DeviceLike, deploy, resolve
 from tokroof.errors import InputError
+from tokroof.inputs.engine_table import engine_name
 from tokroof.inputs.formats import weight_format
 from tokroof.inputs.models.catalog import builtin_models
 from tokroof.inputs.options import to_args
@@ -149,12 +151,15 @@ def _formats(model: Model, setup: Setup) -> Iterator[Setup]:
     """Widest first. The cache goes to 8 bits after the weights do, and before they go lower."""
     engine = find_engine(setup.engine or "")
     bits = weight_format(model.weights).bits
-    names = [None, *(name for name in engine.narrower if 4 <= weight_format(name).bits < bits)]
+    names = [
+        None,
+        *(name for name in engine.quantised_formats if 4 <= weight_format(name).bits < bits),
+    ]
     if model.fixed_expert_format:
         names = [None]
     elif bits > 16:  # nobody runs 32 bits
         names[0] = "fp16"
-    caches = [None, *engine.small_caches[:1]]
+    caches = [None, *engine.quantised_caches[:1]]
     for weights in [setup.weights] if setup.weights else names:
         wide = (
             len(names) > 1
@@ -191,7 +196,7 @@ def _offloaded(
     found: list[Fit],
 ) -> Fit | None:  # fmt: skip
     """The first of these models that is usable in 4 bits with the fewest experts on the CPU."""
-    if engine_name(setup.engine or "") != "llamacpp" or device.kind in ("unified", "cpu"):
+    if engine_name(setup.engine or "") != "llamacpp" or device.shares_memory:
         return None
     least = next((fit.parameters for fit in found if fit.usable), 0)
     for model in models:
@@ -214,8 +219,8 @@ def _offloaded(
 
 def _starts(d: Deployment, load: Load) -> bool:
     """Whether it fits without taking the margin that the engine leaves by default."""
-    server = assemble(d, load)
-    return server.fits and server.raised_from is None
+    server = start_server(d, load)
+    return server.fits and not server.is_fraction_raised
 
 
 def _longest_context(d: Deployment, load: Load) -> int:
@@ -249,7 +254,7 @@ def _fit(e: Estimate, usable_tok_s: float, larger: list[Fit]) -> Fit:
         max_context=_longest_context(d, load),
         user_tok_s=e.user_tok_s or 0,
         user_tok_s_range=e.ranges["user_tok_s"],
-        prompt_s=serve(assemble(d, whole).machine, whole).ttft_s,
+        prompt_s=serve(start_server(d, whole).replica, whole).ttft_s,
         usable=usable,
         like=next((f.model for f in heads if _alike(f.estimate.deployment.model, d.model)), None),
         estimate_args=(d.model.reference, "--gpu", d.device.reference, *to_args(load, d.setup)),

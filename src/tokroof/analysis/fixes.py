@@ -1,67 +1,78 @@
 """The smallest changes that make a deployment fit, each tried on the predictor."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
-from tokroof.core.predict import Estimate, Fix, predict
+from tokroof.core.estimate import Estimate, Fix
+from tokroof.core.predict import predict
+from tokroof.core.server import LARGEST_MEMORY_FRACTION
+from tokroof.core.specs.deployment import NODE_GPUS, Deployment
+from tokroof.core.specs.device import Device
+from tokroof.core.specs.load import Load
 from tokroof.core.specs.setup import Setup
-from tokroof.engines.layout import NODE_GPUS
-from tokroof.engines.resolve import Deployment, deploy, resolve
+from tokroof.engines.registry import rules_of
+from tokroof.engines.resolve import resolve
 from tokroof.errors import InputError
 from tokroof.inputs.formats import weight_format
+from tokroof.inputs.hardware.catalog import load_device
 from tokroof.inputs.options import to_args
 from tokroof.units import GIB, plural
 
-_SHORTEST_CONTEXT = 256
-_NO_CHANGE = Setup()
-_SETUP_FIELDS = [field.name for field in dataclasses.fields(Setup)]
+_CONTEXT_STEP = 256
+_GPU_COUNTS = (2, 4, 8, 16, 32, 64)
+_CPU_MEMORY_SIZES_GB = tuple(2**power for power in range(4, 13))
+# Setting one option clears those that were chosen to go with its old value.
+_CLEARS = {"gpu_count": ("tp", "pp", "ep"), "weights": ("weights_gib",)}
 
-
-def _first_fit(result: Estimate, changes: Iterable[tuple[str, Setup]]) -> Fix | None:
-    d = result.deployment
-    for words, change in changes:
-        given = {k: v for k in _SETUP_FIELDS if (v := getattr(change, k)) != getattr(_NO_CHANGE, k)}
-        if "gpu_count" in given:
-            given = dict.fromkeys(("tp", "pp", "ep")) | given
-        if "weights" in given:
-            given["weights_gib"] = None
-        try:
-            device = deploy(d.model, d.device, change).device if change.memory else d.device
-            tried = predict(
-                resolve(d.model, device, dataclasses.replace(d.setup, **given)), result.load
-            )
-        except InputError:
-            continue
-        if tried.user_tok_s:
-            return Fix(words, tuple(to_args(change)), tried.user_tok_s, tried.kv_capacity_tokens)
-    return None
+Change = tuple[str, dict[str, Any]]  # in words, and as fields of `Setup`
 
 
 def find_fixes(result: Estimate) -> tuple[Fix, ...]:
     """The smallest change of each kind that fits, and narrower weights with a second change."""
-    d = result.deployment
-    formats = [
-        name for name in ("bf16", *d.engine.narrower) if weight_format(name).bits < d.weights.bits
-    ]
-    caches = d.engine.small_caches
-    doublings = (count for count in (2, 4, NODE_GPUS, 16, 32, 64) if count > d.layout.gpus)
-    counts = list(doublings) if d.device.link != "none" else []
-    sizes = [gb for gb in d.device.memory_options_gb if gb > (d.device.memory_gb or 0)]
-    if d.device.kind == "cpu":
-        sizes = [
-            2**power for power in range(4, 13) if 2**power * GIB > (d.device.usable_bytes or 0)
-        ]
-    raised = bool(d.setup.memory_fraction)
+    deployment = result.deployment
+    caches = rules_of(deployment).quantised_caches
+    has_link = deployment.device.link != "none"
+    counts = [count for count in _GPU_COUNTS if has_link and count > deployment.layout.gpus]
+    larger_share: list[Change] = []
+    if deployment.setup.memory_fraction:  # otherwise the predictor has already tried it
+        larger_share = [("a larger memory share", {"memory_fraction": LARGEST_MEMORY_FRACTION})]
+    sizes_gb = _larger_sizes_gb(deployment.device)
     fixes = [
-        _first_fit(result, [("a larger memory share", Setup(memory_fraction=0.98))] * raised),
-        *_narrower(result, formats, caches, counts),
-        _first_fit(result, ((f"{name} cache", Setup(kv_dtype=name)) for name in caches)),
+        _first_fit(result, larger_share),
+        *_narrower_weights(result, caches, counts),
+        _first_fit(result, ((f"{cache} cache", {"kv_dtype": cache}) for cache in caches)),
         _shorter_context(result),
-        _first_fit(result, ((_gpus(n), Setup(gpu_count=n)) for n in counts)),
-        _first_fit(result, ((f"the {gb:g} GB version", Setup(memory=gb)) for gb in sizes)),
-        _first_fit(result, _offloads(d)),
+        _first_fit(result, ((_gpus(count), {"gpu_count": count}) for count in counts)),
+        _first_fit(result, ((f"the {gb:g} GB version", {"memory": gb}) for gb in sizes_gb)),
+        _first_fit(result, _offloads(deployment)),
     ]
     return tuple(fix for fix in fixes if fix)
+
+
+def _first_fit(result: Estimate, changes: Iterable[Change]) -> Fix | None:
+    deployment = result.deployment
+    for words, values in changes:
+        cleared: dict[str, Any] = {key: None for name in values for key in _CLEARS.get(name, ())}
+        try:
+            setup = dataclasses.replace(deployment.setup, **(cleared | values))
+            device = load_device(deployment.device, values.get("memory"))
+            tried = predict(resolve(deployment.model, device, setup), result.load)
+        except InputError:
+            continue
+        if tried.fits:
+            return _fix(words, to_args(Setup(**values)), tried)
+    return None
+
+
+def _fix(words: str, args: Sequence[str], tried: Estimate) -> Fix:
+    return Fix(
+        change=words,
+        args=tuple(args),
+        user_tok_s=tried.user_tok_s or 0,
+        kv_capacity_tokens=tried.kv_capacity_tokens,
+        setup=tried.deployment.setup,
+    )
 
 
 def _gpus(count: int) -> str:
@@ -69,69 +80,77 @@ def _gpus(count: int) -> str:
     return f"{count} GPUs{machines}"
 
 
-def _narrower(
-    result: Estimate, formats: list[str], caches: tuple[str, ...], counts: list[int]
+def _larger_sizes_gb(device: Device) -> list[float]:
+    if device.kind == "cpu":
+        return [gb for gb in _CPU_MEMORY_SIZES_GB if gb * GIB > (device.usable_bytes or 0)]
+    return [gb for gb in device.memory_options_gb if gb > (device.memory_gb or 0)]
+
+
+def _narrower_weights(
+    result: Estimate, caches: Sequence[str], counts: Sequence[int]
 ) -> list[Fix | None]:
-    """The widest format that fits, and with a second change any wider one that does."""
-    alone = _first_fit(result, ((f"{w} weights", Setup(weights=w)) for w in formats))
-    wider = formats[: formats.index(alone.args[1])] if alone else formats
-    pairs = (
-        (f"{w} weights, {c} cache", Setup(weights=w, kv_dtype=c))
-        for c in (caches[:1] if alone else caches)
-        for w in wider
+    """The widest format that fits alone, and any wider one that fits with a second change."""
+    deployment = result.deployment
+    formats = [
+        name
+        for name in ("bf16", *rules_of(deployment).quantised_formats)
+        if weight_format(name).bits < deployment.weights.bits
+    ]
+    alone = _first_fit(result, ((f"{name} weights", {"weights": name}) for name in formats))
+    wider = formats[: formats.index(alone.setup.weights or "")] if alone else formats
+    with_cache = (
+        (f"{name} weights, {cache} cache", {"weights": name, "kv_dtype": cache})
+        for cache in (caches[:1] if alone else caches)
+        for name in wider
     )
-    fixes = [alone, _first_fit(result, pairs)]
+    fixes = [alone, _first_fit(result, with_cache)]
     if any(fixes):
         return fixes
-    for w in formats:  # each only where it saves GPUs
-        spread = ((f"{w} weights on {_gpus(n)}", Setup(weights=w, gpu_count=n)) for n in counts)
-        if fix := _first_fit(result, spread):
+    for name in formats:  # a narrower format is offered only where it saves GPUs
+        with_gpus = (
+            (f"{name} weights on {_gpus(count)}", {"weights": name, "gpu_count": count})
+            for count in counts
+        )
+        if fix := _first_fit(result, with_gpus):
             fixes.append(fix)
-            counts = [n for n in counts if n < int(fix.args[1])]
+            counts = [count for count in counts if count < (fix.setup.gpu_count or 1)]
     return fixes
 
 
-def _offloads(d: Deployment) -> Iterator[tuple[str, Setup]]:
-    if d.engine.name != "llamacpp" or d.device.kind in ("unified", "cpu"):
+def _offloads(deployment: Deployment) -> Iterator[Change]:
+    if not rules_of(deployment).offloads or deployment.device.shares_memory:
         return
-    for count in range(1, d.model.expert_layers + 1):
-        yield f"experts of {plural(count, 'layer')} on the CPU", Setup(cpu_experts=count)
-    for count in range(1, d.model.layers):
-        yield f"{plural(count, 'layer')} on the CPU", Setup(cpu_layers=count)
+    for count in range(1, deployment.model.expert_layers + 1):
+        yield f"experts of {plural(count, 'layer')} on the CPU", {"cpu_experts": count}
+    for count in range(1, deployment.model.layers):
+        yield f"{plural(count, 'layer')} on the CPU", {"cpu_layers": count}
 
 
 def _shorter_context(result: Estimate) -> Fix | None:
-    """The longest context that fits, in steps of 256 tokens."""
-    d, load = result.deployment, result.load
-    best = None
-    low, high = 1, (result.max_context - 1) // _SHORTEST_CONTEXT
+    """The longest context that fits, by bisection."""
+    deployment, best = result.deployment, None
+    low, high = 1, (result.max_context - 1) // _CONTEXT_STEP
     while low <= high:
         middle = (low + high) // 2
-        tokens = middle * _SHORTEST_CONTEXT
-        args = ["--max-context", str(tokens)]
-        shorter = load
-        if tokens < load.total_tokens:
-            output = min(load.output_tokens, tokens // 2)
-            prompt = min(load.input_tokens, tokens - output)
-            cached = min(load.context_tokens, tokens - output - prompt)
-            shorter = dataclasses.replace(
-                load, input_tokens=prompt, output_tokens=output, context_tokens=cached
-            )
-            for name, value, was in (
-                ("--input", prompt, load.input_tokens),
-                ("--output", output, load.output_tokens),
-                ("--context", cached, load.context_tokens),
-            ):
-                args += [name, str(value)] * (value != was)
-        tried = predict(
-            resolve(d.model, d.device, dataclasses.replace(d.setup, max_context=tokens)), shorter
-        )
-        if tried.user_tok_s:
-            words = f"a context of {tokens:,} tokens"
-            best, low = (
-                Fix(words, tuple(args), tried.user_tok_s, tried.kv_capacity_tokens),
-                middle + 1,
-            )
+        tokens = middle * _CONTEXT_STEP
+        setup = dataclasses.replace(deployment.setup, max_context=tokens)
+        load = _shortened(result.load, tokens)
+        tried = predict(resolve(deployment.model, deployment.device, setup), load)
+        if tried.fits:
+            args = [*to_args(Setup(max_context=tokens)), *to_args(load, since=result.load)]
+            best, low = _fix(f"a context of {tokens:,} tokens", args, tried), middle + 1
         else:
             high = middle - 1
     return best
+
+
+def _shortened(load: Load, tokens: int) -> Load:
+    """The load within this many tokens. The cached context goes first, then the prompt."""
+    if load.total_tokens <= tokens:
+        return load
+    output = min(load.output_tokens, tokens // 2)
+    prompt = min(load.input_tokens, tokens - output)
+    cached = min(load.context_tokens, tokens - output - prompt)
+    return dataclasses.replace(
+        load, input_tokens=prompt, output_tokens=output, context_tokens=cached
+    )

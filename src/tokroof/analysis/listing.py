@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from tokroof.core.display import Displayed
 from tokroof.core.specs.device import MAX_GPUS, Device
+from tokroof.core.specs.price import Price
 from tokroof.errors import InputError, did_you_mean
 from tokroof.inputs.files import StrPath
 from tokroof.inputs.hardware.catalog import all_devices, load_device
 from tokroof.inputs.hardware.names import match, specs
-from tokroof.inputs.hardware.prices import Price, cheapest, load_prices, stale_note
+from tokroof.inputs.hardware.prices import cheapest, load_prices, stale_note
 from tokroof.units import check_count
 
 

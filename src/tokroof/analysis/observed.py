@@ -9,18 +9,19 @@ from typing import Any
 from tokroof.bench.measurements import Measurements, Point, Stated
 from tokroof.bench.record import LEAST_PREFIX_HIT, ServerLoad
 from tokroof.bench.results import read_results
-from tokroof.core.predict import Estimate
+from tokroof.core.estimate import Estimate
+from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.device import Device
 from tokroof.core.specs.load import Load
 from tokroof.core.specs.model import Model
+from tokroof.core.specs.profile import METRICS
 from tokroof.core.specs.setup import Setup
-from tokroof.engines.resolve import Deployment, DeviceLike, ModelLike, deploy
+from tokroof.engines.resolve import DeviceLike, ModelLike, deploy
 from tokroof.errors import InputError
 from tokroof.inputs.files import StrPath
 from tokroof.inputs.hardware.catalog import find_device, load_device
 from tokroof.inputs.models.load import load_model
 from tokroof.inputs.options import parse_load, to_args
-from tokroof.inputs.profiles import METRICS
 from tokroof.units import flag, plural, show_number
 
 Results = Measurements | StrPath

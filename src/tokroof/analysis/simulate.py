@@ -13,12 +13,14 @@ from tokroof.analysis.estimate import priced
 from tokroof.analysis.fixes import find_fixes
 from tokroof.bench.metrics import Summary, summarize
 from tokroof.core.display import Displayed
-from tokroof.core.predict import Estimate, Fix, predict
-from tokroof.core.server import assemble
+from tokroof.core.estimate import Estimate, Fix
+from tokroof.core.predict import predict
+from tokroof.core.server import start_server
+from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.load import MAX_TOKENS, Load
 from tokroof.core.specs.price import Price
 from tokroof.core.specs.setup import Setup
-from tokroof.engines.resolve import Deployment, DeviceLike, ModelLike, deploy
+from tokroof.engines.resolve import DeviceLike, ModelLike, deploy
 from tokroof.errors import InputError
 from tokroof.inputs.files import StrPath
 from tokroof.inputs.traces import Trace, read_trace
@@ -128,8 +130,8 @@ def scheduler_rules(d: Deployment, batch: bool) -> Rules:
     """How an engine admits requests."""
     # A request holds half of its reply on average, so a mean of `reserve_share` means reserving
     # this much of the rest. vLLM reserves nothing: its share stands for the cost of preemption.
-    reserve = 0 if d.engine.name == "vllm" else 2 * d.coefficients.reserve_share - 1
-    return Rules(reserve, batch and d.engine.whole_batch)
+    reserve = 0 if d.engine.preempts else 2 * d.coefficients.reserve_share - 1
+    return Rules(reserve, batch and d.engine.in_process_batch)
 
 
 def _simulate(
@@ -142,7 +144,7 @@ def _simulate(
     too_long = (requests.total > e.max_context) & e.fits
     served = requests.only(~too_long & e.fits)
     rules = scheduler_rules(d, bool(longest.batch))
-    machine = assemble(d, longest).machine
+    machine = start_server(d, longest).replica
     outcome = play(machine, rules, served, int(options.replicas), options.progress)
 
     count = too_long.size
@@ -231,9 +233,9 @@ def _longest_served(
     limit = d.setup.max_context or max(d.model.max_context or 3 * MAX_TOKENS, asked)
     limit = max(limit - one.context_tokens, 2)
     lengths = np.unique(totals[totals <= limit]).tolist() or [limit]
-    if d.setup.max_context or assemble(d, up_to(lengths[-1])).fits:
+    if d.setup.max_context or start_server(d, up_to(lengths[-1])).fits:
         return up_to(lengths[-1])
-    fitting = bisect_left(lengths, True, key=lambda length: not assemble(d, up_to(length)).fits)
+    fitting = bisect_left(lengths, True, key=lambda length: not start_server(d, up_to(length)).fits)
     return up_to(lengths[max(fitting - 1, 0)])
 
 

@@ -1,179 +1,121 @@
-"""Mean latency and throughput in closed form: users in flight, and a batch.
+"""Mean latency and throughput for a fixed number of users, each with one request in flight."""
 
-Like `step`, this runs on numbers or on arrays. docs/performance-model.md has the derivation.
-"""
-
-from typing import NamedTuple
-
-from tokroof.core.replica import Machine
-from tokroof.core.specs.load import Load
-from tokroof.core.step import step
-
-LONG_RUN = 1e12  # requests
-TINY = 1e-9
-
-
-class Lengths(NamedTuple):
-    """A mean request, in tokens."""
-
-    cached: float  # in the cache when it starts
-    prompt: float  # left to compute
-    output: float
-
-    @classmethod
-    def of(cls, load: Load) -> "Lengths":
-        prompt = max(load.input_tokens * (1 - load.prefix_hit), 1)
-        return cls(load.context_tokens + load.input_tokens - prompt, prompt, load.output_tokens)
-
-    @property
-    def prefilled(self) -> float:
-        return self.cached + self.prompt
-
-    @property
-    def context(self) -> float:
-        """Its mean length while it decodes."""
-        return self.cached + self.prompt + self.output / 2
+from tokroof.core.arithmetic import TINY
+from tokroof.core.batching import (
+    ENDLESS,
+    Cycle,
+    Lengths,
+    Served,
+    cycle,
+    decode_step,
+    front_end_s,
+    max_seqs_in_kv_cache,
+    num_decode_steps,
+    recompute_fraction,
+)
+from tokroof.core.replica import Replica
 
 
-class Served(NamedTuple):
-    """Means over a run."""
+def serve_closed(
+    replica: Replica, lengths: Lengths, *, users: float, requests: float, is_batch: float
+) -> Served:
+    """Keep `users` in flight until `requests` are done. A batch is one request a user."""
+    xp, limits = replica.xp, replica.limits
+    users = xp.min(users, requests)
+    cache_seqs = max_seqs_in_kv_cache(replica, lengths)
+    max_running = xp.min(cache_seqs, limits.max_seqs)
+    batch_size = xp.min(users, max_running)
+    recomputed = recompute_fraction(replica, lengths, wanted_seqs=users, cache_seqs=cache_seqs)
+    in_process = is_batch * limits.in_process_batch
+    front_s = xp.where(in_process, 0, front_end_s(replica, lengths))
 
-    ttft_s: float
-    tpot_s: float
-    output_tok_s: float
-    running: float  # requests in the batch
-    queued: float  # requests waiting for a place in it
-    max_running: float
-    max_rate: float  # requests a second that the replica sustains; only for an arrival rate
-
-
-class Cycle(NamedTuple):
-    """The time in which each of `n` running requests starts and ends once."""
-
-    time_s: float
-    first_s: float  # from a request's admission to its first token
-    tpot_s: float
-    prompt_step_s: float
-    decode_step_s: float
-    tail_steps: float  # decode steps left when the last request to start has ridden out the cycle
-    riders: float  # decodes in a step that carries prompts
-
-
-def cache_places(m: Machine, x: Lengths) -> float:
-    """How many requests the cache holds at once. Some engines reserve the whole reply."""
-    held = x.prefilled + m.k.reserve_share * x.output + m.policy.block_tokens / 2
-    places = m.policy.cache_bytes / m.request_bytes(held)
-    return m.ops.max(m.ops.where(places < 32, m.ops.floor(places), places), 1)
-
-
-def decode_steps(m: Machine, x: Lengths) -> float:
-    """The steps that a request decodes for. The first token comes with its prompt."""
-    # A draft's last step is whole, however few of its tokens are needed.
-    steps = (x.output - 1) / m.yield_tokens + (1 - 1 / m.yield_tokens) / 2
-    return m.ops.max(steps, 1) * (x.output > 1)
-
-
-def chunk_tokens(m: Machine, x: Lengths, running: float, ready_tokens: float) -> float:
-    """The prompt tokens in a step, when `ready_tokens` are waiting."""
-    ops, budget = m.ops, m.policy.token_budget
-    beside_decodes = ops.max(budget - running + 1, budget * x.prompt / (x.prompt + x.output))
-    room = ops.where(m.policy.mixes, beside_decodes, budget)
-    room = ops.where(m.policy.chunks, room, ops.max(ops.floor(room / x.prompt), 1) * x.prompt)
-    # A prompt's last, partial chunk is a step too, so its chunks share its tokens evenly.
-    alone = x.prompt / ops.ceil(x.prompt / room)
-    return ops.min(alone + ready_tokens - x.prompt, room)
-
-
-def cycle(
-    m: Machine, x: Lengths, n: float, bunch: float, together: float = False, redone: float = 0,
-    decode_step_s: float | None = None,
-) -> Cycle:  # fmt: skip
-    """`n` requests in flight, which start `bunch` at a time.
-
-    With `together`, none decodes until the whole bunch is prefilled. `redone` is the share of
-    prompt work that preemption repeats.
-    """
-    ops = m.ops
-    mixes = m.policy.mixes * (1 - together)
-    decodes = decode_steps(m, x)
-    ready = x.prompt * ops.max(bunch, n / (decodes + 1))  # busy steps merge their prompts
-    chunk = chunk_tokens(m, x, n * (1 - together), ready)
-    prompt_steps = n * x.prompt / chunk
-    alone, bunched = ops.max(x.prompt / chunk, 1), ops.max(bunch * x.prompt / chunk, 1)
-    own_steps = ops.min(ops.where(together, bunched, (alone + bunched) / 2), prompt_steps)
-    # A request decodes through the others' prompt steps: riding on them, or stalled by them.
-    others_steps = prompt_steps - own_steps
-    ridden_steps = mixes * ops.min(others_steps, decodes)
-    riders = n * ridden_steps / prompt_steps
-    prompt_step_s = step(m, riders, x.context, chunk, x.cached, x.prefilled).total_s * (1 + redone)
-    if decode_step_s is None:
-        decode_step_s = step(m, n, x.context).total_s
-    plain_s = (decodes - ridden_steps) * decode_step_s
-    decode_s = (
-        plain_s + ops.where(mixes, ridden_steps, others_steps * (decodes > 0)) * prompt_step_s
+    steady = cycle(
+        replica,
+        lengths,
+        batch_size=batch_size,
+        burst_size=_burst_size(replica, lengths, batch_size),
+        recompute_fraction=recomputed,
     )
-    time_s = prompt_steps * prompt_step_s + plain_s
-    tpot_s = ops.where(
-        decodes > 0, decode_s / ops.max(x.output - 1, 1), decode_step_s / m.yield_tokens
+    # While a user's request is on its way, its slot is empty, unless other users are queued.
+    round_trip_s = (
+        steady.seconds + front_s + _scheduling_lag_s(replica, lengths, steady, batch_size)
     )
-    return Cycle(
-        time_s,
-        time_s - decode_s,
-        tpot_s,
-        prompt_step_s,
-        decode_step_s,
-        ridden_steps,
-        riders,
+    period_s = xp.max(steady.seconds, round_trip_s * batch_size / users)
+    requests_per_s = batch_size / period_s
+    tpot_s = steady.tpot_s
+    ttft_s = users / requests_per_s - tpot_s * (lengths.output - 1)  # Little's law
+
+    if xp.any(requests < ENDLESS):
+        # A finite run starts with one burst of prompts, and ends with a batch that thins out.
+        opening = cycle(
+            replica,
+            lengths,
+            batch_size=batch_size,
+            burst_size=batch_size,
+            recompute_fraction=recomputed,
+            prefill_first=in_process,
+            decode_step_s=steady.decode_step_s,
+        )
+        waves = requests / batch_size
+        drain_s = _drain_s(replica, lengths, opening, batch_size=batch_size, waves=waves)
+        run_s = front_s + opening.seconds + (waves - 1) * period_s + drain_s
+        requests_per_s = requests / run_s
+        tpot_s = (opening.tpot_s + (waves - 1) * steady.tpot_s) / waves
+
+        # Of the users' first requests, those that don't fit in the batch wait their turn.
+        queued_ttft_s = steady.prefill_s + steady.seconds * users / (2 * batch_size)
+        first_ttfts_s = (
+            users * front_s + batch_size * opening.prefill_s + (users - batch_size) * queued_ttft_s
+        )
+        ttft_s = (first_ttfts_s + (requests - users) * ttft_s) / requests
+
+    return Served(
+        ttft_s=ttft_s,
+        tpot_s=tpot_s,
+        output_tok_s=requests_per_s * lengths.output,
+        running=batch_size,
+        queued=users - batch_size,
+        max_running=max_running,
+        max_rate=0,
     )
 
 
-def front_end_s(m: Machine, x: Lengths) -> float:
-    """A server's time for HTTP, tokenising and streaming, which is part of every TTFT."""
-    return m.k.request_s + m.k.prompt_token_s * x.prefilled
+def _lockstep_share(replica: Replica, lengths: Lengths) -> float:
+    """Users who start together also end together, until long replies drift apart."""
+    return 1 / (1 + (lengths.output / replica.coefficients.bunch_tokens) ** 2)
 
 
-def redone_share(m: Machine, x: Lengths, wanted: float, places: float) -> float:
-    """Prompt work that is repeated because a full cache preempts growing requests."""
-    full = m.ops.min(m.ops.max(m.ops.min(wanted, m.policy.max_seqs) - places, 0), 1)
-    return full * (places > 1) * m.k.recompute_share * x.output / (x.prefilled + x.output)
+def _burst_size(replica: Replica, lengths: Lengths, batch_size: float) -> float:
+    """How many users send their next request at the same moment."""
+    xp = replica.xp
+    burst_tokens = replica.coefficients.bunch_steps * replica.limits.token_budget
+    largest = xp.min(batch_size, xp.max(burst_tokens / lengths.prefill, 1))
+    return 1 + (largest - 1) * _lockstep_share(replica, lengths)
 
 
-def serve_closed(m: Machine, x: Lengths, users: float, requests: float, is_batch: float) -> Served:
-    """`users` kept in flight until `requests` are done. A batch is one request a user."""
-    ops, k = m.ops, m.k
-    users = ops.min(users, requests)
-    places = cache_places(m, x)
-    max_running = ops.min(places, m.policy.max_seqs)
-    n = ops.min(users, max_running)
-    redone = redone_share(m, x, users, places)
+def _scheduling_lag_s(
+    replica: Replica, lengths: Lengths, steady: Cycle, batch_size: float
+) -> float:
+    """A new request waits for the steps that are already scheduled, if anyone else is running."""
+    xp = replica.xp
+    reply_s = xp.max(steady.seconds - steady.prefill_s, 0)
+    mean_step_s = reply_s / xp.max(num_decode_steps(replica, lengths), 1)
+    # Users in lockstep arrive just behind each other, so they meet each other's prefill steps.
+    past_first_step = xp.max(1 - replica.limits.token_budget / (batch_size * lengths.prefill), 0)
+    meets_prefill = _lockstep_share(replica, lengths) * past_first_step
+    step_s = mean_step_s + meets_prefill * xp.max(steady.prefill_step_s - mean_step_s, 0)
+    return xp.where(batch_size > 1, replica.coefficients.lag_steps * step_s, 0)
 
-    # Requests that start together end together, until replies of unequal length part them.
-    most_bunched = ops.min(n, ops.max(k.bunch_steps * m.policy.token_budget / x.prompt, 1))
-    in_step = 1 / (1 + (x.output / k.bunch_tokens) ** 2)
-    steady = cycle(m, x, n, 1 + (most_bunched - 1) * in_step, False, redone)
-    # A new request waits out the steps that are already scheduled, if anyone else is running.
-    typical_step_s = ops.max(steady.time_s - steady.first_s, 0) / ops.max(decode_steps(m, x), 1)
-    after_prompts = in_step * ops.max(1 - m.policy.token_budget / (n * x.prompt), 0)
-    awaited_s = typical_step_s + after_prompts * ops.max(steady.prompt_step_s - typical_step_s, 0)
-    lag_s = k.lag_steps * (n > 1) * awaited_s
-    serves = 1 - is_batch * m.policy.whole_batch
-    front_s = front_end_s(m, x) * serves
-    # A user whose request is still on its way leaves a place empty, unless others are queued.
-    period_s = ops.max(steady.time_s, (steady.time_s + front_s + lag_s) * n / users)
-    ttft_s = period_s * users / n - steady.tpot_s * (x.output - 1)
-    tpot_s, rate = steady.tpot_s, n / period_s
 
-    if ops.any(requests < LONG_RUN):
-        # The run starts with one burst of prompts, and ends with a batch that thins out.
-        burst = cycle(m, x, n, n, 1 - serves, redone, steady.decode_step_s)
-        waves = requests / n
-        thin_s = step(m, 1, x.context).total_s
-        last_wave_s = (ops.ceil(waves - TINY) - waves) * decode_steps(m, x) * thin_s
-        tail_s = burst.tail_steps * (thin_s + (steady.decode_step_s - thin_s) * burst.riders / n)
-        run_s = front_s + burst.time_s + (waves - 1) * period_s + last_wave_s + tail_s
-        behind = (users - n) * (steady.first_s + steady.time_s * users / (2 * n))
-        first_users_s = users * front_s + n * burst.first_s + behind
-        ttft_s = (first_users_s + (requests - users) * ttft_s) / requests
-        tpot_s = (burst.tpot_s + (waves - 1) * steady.tpot_s) / waves
-        rate = requests / run_s
-    return Served(ttft_s, tpot_s, rate * x.output, n, users - n, max_running, 0)
+def _drain_s(
+    replica: Replica, lengths: Lengths, opening: Cycle, *, batch_size: float, waves: float
+) -> float:
+    """The time that the end of a run adds, because its last steps aren't full."""
+    lone_step_s = decode_step(replica, lengths, 1).seconds
+    # A last wave that is only partly full still takes a whole reply's steps.
+    unfilled_share = replica.xp.ceil(waves - TINY) - waves
+    last_wave_s = unfilled_share * num_decode_steps(replica, lengths) * lone_step_s
+    # The last requests have no later prefills to share steps with, so they decode on their own.
+    fullness = opening.mixed_step_decodes / batch_size
+    thinning_step_s = lone_step_s + (opening.decode_step_s - lone_step_s) * fullness
+    return last_wave_s + opening.num_mixed_steps * thinning_step_s

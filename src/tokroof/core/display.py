@@ -1,14 +1,16 @@
 """Results as tables in Jupyter."""
 
-import importlib
+from collections.abc import Callable
+from typing import ClassVar
 
 
 class Displayed:
-    """A result that has a document in `report/notebook.py`."""
+    """A result that has a document in report/notebook.py."""
 
     __slots__ = ()
 
+    # The renderer is in the top layer, so tokroof/__init__.py hands it down.
+    to_html: ClassVar[Callable[["Displayed"], str]]
+
     def _repr_html_(self) -> str:
-        # By name and only now: the renderer is far above this layer, and slow to import.
-        markup: str = importlib.import_module("tokroof.report.notebook").table(self)
-        return markup
+        return Displayed.to_html(self)

@@ -1,15 +1,14 @@
-"""One GPU's memory budget, by each engine's own rule."""
+"""What one GPU holds besides the KV cache. The engine's rule turns that into the cache's size."""
 
+import dataclasses
 from dataclasses import dataclass
 
+from tokroof.core.specs.deployment import Deployment
+from tokroof.core.specs.engine import Footprint
 from tokroof.core.specs.model import Dense, Experts, Model
-from tokroof.core.work import ACTIVATION_BYTES, count_offload, state_bytes, token_cache_bytes
-from tokroof.engines.resolve import Deployment
-from tokroof.inputs.constants import Coefficients
-from tokroof.units import GIB, MIB
+from tokroof.core.work import ACTIVATION_BYTES
 
-LARGEST_SHARE = 0.98  # the most that logged runs have started with
-_MARGIN_OF_ACTIVATIONS = 0.75
+_SCORE_BYTES = 4  # an attention score, where there is no flash attention
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,110 +28,77 @@ class Memory:
         return max(self.request_bytes - self.cache_bytes, 0)
 
 
-def stage_share(deployment: Deployment) -> float:
-    """The share of the layers on the fullest pipeline stage."""
-    layers = deployment.model.layers
-    return -(-layers // deployment.layout.pp) / layers
-
-
-def cache_rates(deployment: Deployment) -> tuple[float, float, float, float]:
-    """Bytes a token in full layers and in window layers, the window, and bytes of state."""
-    full = windowed = windows = 0.0
-    for count, attention in deployment.model.attention:
-        size = 0 if attention.shares_cache else count * token_cache_bytes(deployment, attention)
-        if attention.window and deployment.engine.window_cache:
-            windowed += size
-            windows += size * attention.window
-        else:
-            full += size
-    offload = count_offload(deployment)
-    share = stage_share(deployment) * (1 - offload.layers if offload else 1)
-    state = state_bytes(deployment)
-    draft = cache_rates(deployment.speculation.draft) if deployment.speculation else (0, 0)
-    full = max(full * share + draft[0] + draft[1], 1)  # never 0, since capacities divide by it
-    return full, windowed * share, windows / windowed if windowed else 1, state * share
-
-
-def resident_weight_bytes(deployment: Deployment) -> float:
-    """The weights on the fullest GPU."""
-    stored, (tp, pp, _) = deployment.stored, deployment.layout
-    offload = count_offload(deployment)
-    layers = stored.dense + stored.experts
-    if offload:
-        layers -= stored.dense * offload.layers + stored.experts * offload.experts
-    # llama.cpp leaves the input embedding on the CPU, and evens out its stages by size.
-    if deployment.engine.name == "llamacpp":
-        lookup = stored.lookup if deployment.device.kind in ("unified", "cpu") else 0
-        size = (layers + stored.head + lookup) / (tp * pp)
-    else:
-        ends = (stored.head, stored.lookup + stored.towers)
-        size = (layers * stage_share(deployment) + (sum(ends) if pp == 1 else max(ends))) / tp
-    speculation = deployment.speculation
-    return size + (resident_weight_bytes(speculation.draft) if speculation else 0)
+def footprint(
+    deployment: Deployment, *, step_tokens: int, max_seqs: int, max_context: int
+) -> Footprint:
+    """The fullest GPU's memory, when the largest step has this many tokens."""
+    return Footprint(
+        total_bytes=deployment.device.usable_bytes or 0,
+        weight_bytes=_weight_bytes(deployment),
+        activation_bytes=_activation_bytes(deployment, step_tokens, max_seqs, max_context),
+        resident_bytes=_resident_bytes(deployment),
+    )
 
 
 def host_bytes(deployment: Deployment, max_context: int) -> float:
     """The system memory that offloaded weights take, with their part of one request's cache."""
-    stored, offload = deployment.stored, count_offload(deployment)
+    stored, offload = deployment.stored, deployment.stages[0].offload
     if offload is None:
         return 0
-    cache = deployment.model.kv_bytes(max_context, deployment.cache.element_bytes)
-    return (
-        (stored.dense + cache) * offload.layers + stored.experts * offload.experts + stored.lookup
+    cache_bytes = deployment.model.kv_bytes(max_context, deployment.cache.element_bytes)
+    layer_bytes = (stored.dense + cache_bytes) * offload.layer_share
+    return layer_bytes + stored.experts * offload.expert_share + stored.lookup
+
+
+def _weight_bytes(deployment: Deployment) -> float:
+    stored, stage = deployment.stored, deployment.stages[0]
+    if stage.offload:
+        stored = dataclasses.replace(
+            stored,
+            dense=stored.dense * (1 - stage.offload.layer_share),
+            experts=stored.experts * (1 - stage.offload.expert_share),
+        )
+    stage_bytes = deployment.engine.stage_weight_bytes(
+        stored,
+        stage.device,
+        pp=deployment.layout.pp,
+        layer_share=stage.layers / deployment.model.layers,
     )
+    draft_bytes = _weight_bytes(deployment.speculation.draft) if deployment.speculation else 0
+    return stage_bytes / stage.tp + draft_bytes
+
+
+def _activation_bytes(
+    deployment: Deployment, step_tokens: int, max_seqs: int, max_context: int
+) -> float:
+    """The peak of a step: in the widest layer, or in the sampler."""
+    model, coeff, tp = deployment.model, deployment.coefficients, deployment.layout.tp
+    width = _widest_block(model) / tp + model.hidden
+    forward_bytes = coeff.activation_copies * ACTIVATION_BYTES * step_tokens * width
+    if not deployment.flash_attention and model.attention:
+        heads = max(layer.heads for _, layer in model.attention) / tp
+        forward_bytes += _SCORE_BYTES * step_tokens * max_context * heads
+    logit_rows = deployment.engine.logit_rows(step_tokens, max_seqs)
+    return max(forward_bytes, coeff.sampler_bytes * logit_rows * model.vocab)
 
 
 def _widest_block(model: Model) -> float:
-    return max(
-        group.block.width * (group.block.chosen if isinstance(group.block, Experts) else 1)
-        if isinstance(group.block, Dense | Experts)
-        else model.hidden
-        for group in model.groups
-    )
+    def width(block: Dense | Experts | None) -> int:
+        if isinstance(block, Experts):
+            return block.width * block.chosen
+        return block.width if block else model.hidden
+
+    return max(width(group.block) for group in model.groups)
 
 
-def runtime_bytes(
-    deployment: Deployment, k: Coefficients, step_tokens: float, max_seqs: float, max_context: int
-) -> tuple[float, float]:
-    """The peak of a step's activations, and everything else that the engine keeps resident."""
-    model, tp = deployment.model, deployment.layout.tp
-    width = _widest_block(model) / tp + model.hidden
-    forward = k.activation_copies * ACTIVATION_BYTES * step_tokens * width
-    if not deployment.flash_attention and model.attention:
-        forward += 4 * step_tokens * max_context * max(a.heads for _, a in model.attention) / tp
-    # llama.cpp reserves logits for every token of a step.
-    rows = step_tokens if deployment.engine.name == "llamacpp" else min(max_seqs, step_tokens)
-    graphs = 0 if deployment.setup.eager else k.graph_bytes
-    resident = k.runtime_bytes + graphs + (k.collective_bytes if tp > 1 else 0)
-    if deployment.engine.server and model.attention:  # rotary positions, up to the model's limit
-        resident += ACTIVATION_BYTES * (model.max_context or 0) * model.attention[0][1].qk_dim
-    return max(forward, k.sampler_bytes * rows * model.vocab), resident
-
-
-def default_share(deployment: Deployment, token_budget: float, activation_bytes: float) -> float:
-    """The engine's memory share when none is given."""
-    engine, device = deployment.engine, deployment.device
-    total = device.usable_bytes or 1
-    if engine.memory == "static" and engine.memory_fraction == 1:
-        # SGLang's reserve, with about 50 prefill graphs.
-        graphs = 2 * engine.tier(device).largest_graph(deployment.layout.tp) + 400
-        reserve_mib = 512 + 1.5 * max(token_budget, 2048) + 128 * deployment.layout.gpus + graphs
-        return max(1 - max(reserve_mib, 10240 * (total > 60 * GIB)) * MIB / total, 0)
-    margin = engine.margin_mib * MIB
-    if margin and engine.name == "vllm":
-        floor = 3 * margin if deployment.backend == "rocm" else margin
-        margin = max(floor, int(_MARGIN_OF_ACTIVATIONS * activation_bytes))
-    return max(engine.memory_fraction - margin / total, 0)
-
-
-def cache_bytes(
-    deployment: Deployment, share: float, weights: float, activations: float, resident: float
-) -> float:
-    """What is left for the cache at this memory share."""
-    total = deployment.device.usable_bytes or 0
-    free = total - weights - activations - resident
-    if deployment.engine.memory == "free":
-        return min(share * free, free)
-    if deployment.engine.memory == "static":  # the reserve is meant to hold the activations
-        return min(share * (total - resident) - weights, free)
-    return free - (1 - share) * total
+def _resident_bytes(deployment: Deployment) -> float:
+    model, coeff = deployment.model, deployment.coefficients
+    size = coeff.runtime_bytes
+    if not deployment.setup.eager:
+        size += coeff.graph_bytes
+    if deployment.layout.tp > 1:
+        size += coeff.collective_bytes
+    if deployment.engine.is_server and model.attention:  # rotary positions, to the model's limit
+        _, layer = model.attention[0]
+        size += ACTIVATION_BYTES * (model.max_context or 0) * layer.qk_dim
+    return size

@@ -1,171 +1,242 @@
-"""Mean latency and throughput in closed form for an arrival rate, on numbers or arrays."""
+"""Mean latency and throughput for requests that arrive at a rate, whatever the server does."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tokroof.core.closed_loop import (
-    LONG_RUN,
-    TINY,
+from tokroof.core.arithmetic import TINY, Arithmetic
+from tokroof.core.batching import (
+    ENDLESS,
     Lengths,
     Served,
-    cache_places,
-    chunk_tokens,
     cycle,
-    decode_steps,
+    decode_step,
     front_end_s,
-    redone_share,
-    serve_closed,
+    max_seqs_in_kv_cache,
+    num_decode_steps,
+    prefill_chunk,
+    prefill_step,
+    recompute_fraction,
+    time_per_token_s,
 )
-from tokroof.core.replica import Machine
-from tokroof.core.specs.load import Load
-from tokroof.core.step import step
+from tokroof.core.replica import Replica
 
-QUEUE_RUN_S = 600  # a growing queue has no mean, so that of an endless run is taken over this
-_QUEUE_RUN = 10_000  # and the most that chance builds, over this many requests
-_LUMPINESS = 2  # chosen to match the simulator
+QUEUE_RUN_S = 600  # a growing queue has no mean, so that of an endless run is taken over this time
+_QUEUE_RUN_REQUESTS = 10_000  # and the queue that chance builds, over this many requests
+_MAX_UTILISATION = 1 - 1e-6
+_LUMPINESS = 2  # of long prefills among decode steps; chosen to match the simulator
 _BISECTIONS = 3
 
 
-def serve(m: Machine, load: Load) -> Served:
-    """Any load."""
-    if load.rate:
-        return serve_rate(m, load, load.rate)
-    users, requests = load.batch or load.users or 1, load.batch or load.requests or LONG_RUN
-    return serve_closed(m, Lengths.of(load), users, requests, bool(load.batch))
+def serve_open(
+    replica: Replica, lengths: Lengths, *, rate: float, requests: float, is_poisson: float
+) -> Served:
+    """Serve requests that arrive at `rate` a second, at random or evenly."""
+    xp = replica.xp
+    loop = _OpenLoop(replica, lengths, rate, requests, is_poisson)
+    pace = loop.pace(loop.batch_size())
 
+    reply_s = loop.decode_steps * pace.mean_step_s
+    prefill_s = xp.max(pace.steps_per_prefill, 1) * pace.prefill_step_s
+    running_s = prefill_s + reply_s
+    backlog_s = loop.backlog_s()
+    batching_wait_s = loop.wait_for_prefills_s(pace, prefill_s)
+    chance_wait_s = loop.wait_for_slot_s(pace, running_s) + batching_wait_s
+    queue_s = xp.min(chance_wait_s, loop.longest_chance_wait_s()) + backlog_s / 2
+    ttft_s = (
+        front_end_s(replica, lengths) + loop.wait_for_step_s(pace, prefill_s) + queue_s + prefill_s
+    )
 
-def serve_rate(m: Machine, load: Load, rate: float) -> Served:
-    """The load's requests, arriving at this rate."""
-    requests = load.requests or LONG_RUN
-    return serve_open(m, Lengths.of(load), rate, requests, load.arrivals == "poisson")
+    # After the last arrival of a finite run, the batch thins out and speeds up.
+    drain_s = backlog_s + running_s * (1 + pace.decode_step_s / pace.mean_step_s) / 2
+    requests_per_s = xp.where(requests >= ENDLESS, rate, requests / (requests / rate + drain_s))
+    return Served(
+        ttft_s=ttft_s,
+        tpot_s=time_per_token_s(replica, lengths, reply_s, loop.lone_step_s),
+        output_tok_s=xp.min(requests_per_s, loop.max_rate) * lengths.output,
+        running=xp.min(rate * running_s, loop.max_running),
+        queued=xp.min(rate, loop.max_rate) * queue_s,
+        max_running=loop.max_running,
+        max_rate=loop.max_rate,
+    )
 
 
 class _Pace(NamedTuple):
     """How a server steps with some number of requests decoding."""
 
-    mean_s: float  # of the steps that a request decodes in, with the stalls between them
-    decode_s: float
-    prompt_s: float  # a step that carries prompts
-    prompt_steps: float  # a prompt's share of those
-    fullness: float  # of such a step's room for prompts
+    mean_step_s: float  # between a request's decode steps, others' prefills included
+    decode_step_s: float
+    prefill_step_s: float
+    steps_per_prefill: float  # below 1 where prompts share a step
+    budget_share: float  # of the token budget that a prefill step uses
 
 
-def _chance_of_company(m: Machine, others: float, poisson: float) -> float:
-    """That any other request is running, when this many are on average."""
-    return m.ops.where(poisson, 1 - math.e**-others, m.ops.min(others, 1))
+class _OpenLoop:
+    """One replica under one stream of arrivals: its capacity, its batch and each kind of wait."""
+
+    def __init__(
+        self, replica: Replica, lengths: Lengths, rate: float, requests: float, is_poisson: float
+    ) -> None:
+        self.replica, self.lengths, self.xp = replica, lengths, replica.xp
+        self.rate, self.requests, self.is_poisson = rate, requests, is_poisson
+        self.decode_steps = num_decode_steps(replica, lengths)
+        self.lone_step_s = decode_step(replica, lengths, 1).seconds
+
+        cache_seqs = max_seqs_in_kv_cache(replica, lengths)
+        self.max_running = self.xp.min(cache_seqs, replica.limits.max_seqs)
+        recomputed = recompute_fraction(
+            replica, lengths, wanted_seqs=ENDLESS, cache_seqs=cache_seqs
+        )
+        saturated = cycle(
+            replica,
+            lengths,
+            batch_size=self.max_running,
+            burst_size=1,
+            recompute_fraction=recomputed,
+        )
+        self.max_rate = self.max_running / saturated.seconds
+        self.utilisation = self.xp.min(rate / self.max_rate, _MAX_UTILISATION)
+
+    def pace(self, batch_size: float) -> _Pace:
+        """The steps that a request sees when it decodes in a batch of this mean size."""
+        xp, replica, lengths = self.xp, self.replica, self.lengths
+        mixed_batch, steps = replica.limits.mixed_batch, xp.max(self.decode_steps, 1)
+
+        # Kernels change between one token and a few, so the time spent alone is counted apart.
+        others = xp.max(batch_size - 1, TINY)
+        fullness = xp.min(others / xp.max(self.max_running - 1, TINY), 1)
+        shared_time = xp.max(self._chance_of_any(others), fullness)
+        shared_step_s = decode_step(replica, lengths, 1 + others / shared_time).seconds
+        decode_step_s = self.lone_step_s + shared_time * (shared_step_s - self.lone_step_s)
+
+        num_starting = xp.max(batch_size / (self.decode_steps + 1), 1)
+        chunk = prefill_chunk(
+            replica, lengths, batch_size=batch_size, waiting_tokens=num_starting * lengths.prefill
+        )
+        steps_per_prefill = lengths.prefill / chunk
+        num_decodes = mixed_batch * xp.min(batch_size - 1, self.decode_steps / steps_per_prefill)
+        prefill_step_s = prefill_step(replica, lengths, chunk, num_decodes).seconds
+
+        # Others' prefill steps, for each of the request's own decode steps.
+        even_extra = xp.where(self.is_poisson, 0, xp.min(batch_size - 1, 0.5))
+        arrivals_in_reply = batch_size - 1 + even_extra
+        prefills_per_step = arrivals_in_reply * steps_per_prefill / steps
+        # In a mixed batch, a short reply can end in the middle of a run of long prefills.
+        lumpiness = 1 + _LUMPINESS * prefills_per_step * xp.max(steps_per_prefill - 1, 0) / steps
+        mixed_share = xp.min(prefills_per_step / lumpiness, 1)
+        delay_s = xp.where(
+            mixed_batch,
+            mixed_share * xp.max(prefill_step_s - decode_step_s, 0),
+            prefills_per_step * prefill_step_s,
+        )
+        budget_share = chunk / replica.limits.token_budget
+        return _Pace(
+            decode_step_s + delay_s, decode_step_s, prefill_step_s, steps_per_prefill, budget_share
+        )
+
+    def batch_size(self) -> float:
+        """The mean batch that a request decodes in: the size that reproduces itself."""
+
+        def excess(guess: float) -> float:
+            return self._batch_found(self.pace(guess)) / guess - 1
+
+        return _root(self.xp, excess, low=1, high=self.max_running)
+
+    def _batch_found(self, pace: _Pace) -> float:
+        """The batch that an arrival finds, itself included, by Little's law."""
+        xp = self.xp
+        # Prompts that arrive while a request waits or prefills are in its batch too.
+        prefill_s = pace.steps_per_prefill * pace.prefill_step_s
+        before_reply_s = self.is_poisson * prefill_s * (1 + xp.min(self.rate * prefill_s, 1))
+        stay_s = self.decode_steps * pace.mean_step_s + before_reply_s
+        # A short run ends before the batch has filled.
+        run_s = self.requests / self.rate + self.replica.coefficients.ramp_share * stay_s
+        mean_batch = self.requests * stay_s / run_s
+
+        # A random arrival adds itself to the mean batch, unless that is full.
+        occupancy = xp.min(mean_batch / self.max_running, 1)
+        poisson_extra = 1 - _chance_all_busy(occupancy, self.max_running)
+        # Even arrivals hold the batch between two whole numbers, and more of them see the larger.
+        fraction = mean_batch - xp.floor(mean_batch)
+        even_extra = fraction * (1 - fraction) / xp.max(mean_batch, TINY)
+        return xp.max(mean_batch + xp.where(self.is_poisson, poisson_extra, even_extra), 1)
+
+    def wait_for_step_s(self, pace: _Pace, prefill_s: float) -> float:
+        """The wait for the step in progress, and for those that are already scheduled."""
+        xp, prefill_share = self.xp, self._prefill_share(pace)
+        is_decoding = self._chance_of_any(self.rate * self.decode_steps * pace.mean_step_s)
+        step_s = xp.where(
+            self.is_poisson, (1 - prefill_share) * pace.decode_step_s, pace.mean_step_s
+        )
+        scheduled_s = self.replica.coefficients.lag_steps * pace.mean_step_s
+        is_prefilling = self.is_poisson * prefill_share  # even arrivals miss each other's prefills
+        wait_s = is_decoding * (step_s / 2 + scheduled_s) + is_prefilling * prefill_s / 2
+        return xp.where(self.max_running > 1, wait_s, 0)
+
+    def wait_for_prefills_s(self, pace: _Pace, prefill_s: float) -> float:
+        """The wait for the prompts that arrived earlier, as in an M/D/1 queue."""
+        xp = self.xp
+        busy = self.is_poisson * xp.min(self._prefill_share(pace), self.utilisation)
+        # A step with room to spare takes the waiting prompts together, so less of a queue forms.
+        blocking = busy * xp.max(pace.budget_share, self.utilisation)
+        return xp.where(self.max_running > 1, busy**2 * prefill_s / (2 * (1 - blocking)), 0)
+
+    def wait_for_slot_s(self, pace: _Pace, running_s: float) -> float:
+        """The wait for room in the batch, as in an M/D/c queue."""
+        xp, utilisation = self.xp, self.utilisation
+        # A batch that slows as it grows swings more in size, as if it had fewer slots.
+        slots = 1 + (self.max_running - 1) * xp.min(self.lone_step_s / pace.mean_step_s, 1)
+        occupancy = xp.min(self.rate * running_s / self.max_running, utilisation)
+        occupancy = xp.where(self.max_running > 1, occupancy, utilisation)
+        waiting_chance = self.is_poisson * _chance_all_busy(occupancy, slots)
+        return waiting_chance / (2 * self.max_rate * (1 - utilisation))
+
+    def longest_chance_wait_s(self) -> float:
+        """In a run of N requests, chance alone queues about half of the square root of N."""
+        requests = self.xp.where(self.requests >= ENDLESS, _QUEUE_RUN_REQUESTS, self.requests)
+        queue_len: float = 0.5 * requests**0.5
+        return queue_len / self.max_rate
+
+    def backlog_s(self) -> float:
+        """The last request's wait past capacity, where each waits longer than the one before."""
+        xp = self.xp
+        after_first_batch = xp.max(self.requests - self.max_running, 0)
+        requests = xp.where(self.requests >= ENDLESS, QUEUE_RUN_S * self.rate, after_first_batch)
+        return requests * xp.max(1 / self.max_rate - 1 / self.rate, 0)
+
+    def _prefill_share(self, pace: _Pace) -> float:
+        """The share of the time that goes to steps with a prefill."""
+        return self.xp.min(self.rate * pace.steps_per_prefill * pace.prefill_step_s, 1)
+
+    def _chance_of_any(self, mean_count: float) -> float:
+        """The chance that some request is running, when this many are on average."""
+        return self.xp.where(self.is_poisson, 1 - math.e**-mean_count, self.xp.min(mean_count, 1))
 
 
-def _pace(
-    m: Machine, x: Lengths, poisson: float, most: float, one_s: float, decoding: float
-) -> _Pace:
-    ops, mixes, steps = m.ops, m.policy.mixes, decode_steps(m, x)
-    # Kernels change between one token and a few, so the time alone is counted apart.
-    others = ops.max(decoding - 1, TINY)
-    accompanied = _chance_of_company(m, others, poisson)
-    accompanied = ops.max(accompanied, ops.min(others / ops.max(most - 1, TINY), 1))
-    company_s = step(m, 1 + others / accompanied, x.context).total_s
-    decode_s = one_s + accompanied * (company_s - one_s)
-    chunk = chunk_tokens(m, x, decoding, x.prompt * ops.max(decoding / (steps + 1), 1))
-    riders = mixes * ops.min(decoding - 1, chunk * steps / x.prompt)
-    prompt_s = step(m, riders, x.context, chunk, x.cached, x.prefilled).total_s
-    arriving = decoding - 1 + (1 - poisson) * ops.min(decoding - 1, 0.5)  # during one reply
-    carrying = arriving * x.prompt / (chunk * ops.max(steps, 1))  # prompt steps a step
-    # A short reply ends before it has ridden out a run of long prompts.
-    lumps = 1 + _LUMPINESS * carrying * ops.max(x.prompt / chunk - 1, 0) / ops.max(steps, 1)
-    carrying = ops.where(mixes, ops.min(carrying / lumps, 1), carrying)
-    mean_s = decode_s + carrying * ops.max(prompt_s - mixes * decode_s, 0)
-    return _Pace(mean_s, decode_s, prompt_s, x.prompt / chunk, chunk / m.policy.token_budget)
-
-
-def _chance_of_waiting(occupied: float, places: float) -> float:
-    """That a random arrival finds every place taken: Sakasegawa's form of Erlang's formula."""
-    chance: float = occupied ** ((2 * (places + 1)) ** 0.5 - 1)
+def _chance_all_busy(occupancy: float, slots: float) -> float:
+    """The chance that a random arrival finds no free slot: Sakasegawa's form of Erlang C."""
+    chance: float = occupancy ** ((2 * (slots + 1)) ** 0.5 - 1)
     return chance
 
 
-def _batch_size(
-    m: Machine, x: Lengths, pace_at: Callable[[float], _Pace],
-    rate: float, requests: float, poisson: float, most: float,
-) -> float:  # fmt: skip
-    """The batch that a request decodes in, by Little's law."""
-    ops, steps = m.ops, decode_steps(m, x)
+def _root(xp: Arithmetic, excess: Callable[[float], float], *, low: float, high: float) -> float:
+    """Where a falling function of the batch size is 0, or `high` if it stays above that.
 
-    def excess(decoding: float) -> float:
-        pace = pace_at(decoding)
-        # Prompts that arrive while its own waits or is computed, run during its decode too.
-        own_s = pace.prompt_steps * pace.prompt_s
-        stay_s = steps * pace.mean_s + poisson * own_s * (1 + ops.min(rate * own_s, 1))
-        # A short run ends before the batch has filled.
-        found = requests * stay_s / (requests / rate + m.k.ramp_share * stay_s)
-        # A Poisson arrival finds the mean batch and adds itself, unless it is full. Even ones
-        # hold it between two whole numbers, and more requests see the larger.
-        joins = 1 - _chance_of_waiting(ops.min(found / most, 1), most)
-        part = found - ops.floor(found)
-        seen = found + ops.where(poisson, joins, part * (1 - part) / ops.max(found, TINY))
-        return ops.max(seen, 1) / decoding - 1
-
-    low, high = 1 + 0 * most, most
+    It always takes the same number of steps, so that it can run on arrays.
+    """
+    largest = high
     at_low, at_high = excess(low), excess(high)
-    overfull = at_high >= 0
+    has_no_root = at_high >= 0
 
     def secant() -> float:
-        """Where the excess is 0: exact for a step that is linear."""
-        along = ops.min(at_low / ops.max(at_low - at_high, TINY), 1)
+        """Interpolating in 1 / size is exact where a step's time is linear in the size."""
+        along = xp.min(at_low / xp.max(at_low - at_high, TINY), 1)
         return 1 / (1 / low + along * (1 / high - 1 / low))
 
     for turn in range(_BISECTIONS + 1):
-        batch = (low * high) ** 0.5 if turn < _BISECTIONS else secant()
-        at = excess(batch)
-        low, at_low = ops.where(at > 0, batch, low), ops.where(at > 0, at, at_low)
-        high, at_high = ops.where(at > 0, high, batch), ops.where(at > 0, at_high, at)
-    return ops.where(overfull, most, secant())
-
-
-def serve_open(m: Machine, x: Lengths, rate: float, requests: float, poisson: float) -> Served:
-    """Requests that arrive at `rate` a second, at random or evenly."""
-    ops, steps = m.ops, decode_steps(m, x)
-    places = cache_places(m, x)
-    most = ops.min(places, m.policy.max_seqs)
-    full = cycle(m, x, most, 1, False, redone_share(m, x, LONG_RUN, places))
-    max_rate = most / full.time_s
-    load = ops.min(rate / max_rate, 1 - 1e-6)
-    one_s = step(m, 1, x.context).total_s
-    pace_at = functools.partial(_pace, m, x, poisson, most, one_s)
-    pace = pace_at(_batch_size(m, x, pace_at, rate, requests, poisson, most))
-    tpot_s = ops.where(
-        steps > 0, steps * pace.mean_s / ops.max(x.output - 1, 1), one_s / m.yield_tokens
-    )
-    own_s = ops.max(pace.prompt_steps, 1) * pace.prompt_s
-    stay_s = own_s + tpot_s * (x.output - 1)
-    prefill_share = ops.min(rate * pace.prompt_steps * pace.prompt_s, 1)
-
-    # A prompt waits out the step in progress, and those already scheduled.
-    decoding = _chance_of_company(m, rate * steps * pace.mean_s, poisson)
-    prompting = poisson * prefill_share  # even arrivals don't meet each other's prompts
-    plain_s = ops.where(poisson, (1 - prefill_share) * pace.decode_s, pace.mean_s)
-    lag_s = decoding * (plain_s / 2 + m.k.lag_steps * pace.mean_s) + prompting * own_s / 2
-    # It shares its step with the prompts that came meanwhile, or waits for them (M/D/1).
-    shared = prompting * ops.min(load / ops.max(prefill_share, TINY), 1)
-    behind_s = shared**2 * own_s / (2 * (1 - shared * ops.max(pace.fullness, load)))
-
-    # It may wait for a place in the batch. Where the batch slows as it grows, its size swings
-    # more, as if there were fewer places.
-    servers = 1 + (most - 1) * ops.min(one_s / pace.mean_s, 1)
-    occupied = ops.where(most > 1, ops.min(rate * stay_s / most, load), load)
-    waits = _chance_of_waiting(occupied, servers)
-    queue_s = poisson * waits / (2 * max_rate * (1 - load)) + (most > 1) * behind_s
-    # Chance builds only so long a queue in a finite run. Past capacity, each request after the
-    # first batch waits a little longer than the one before.
-    endless = requests >= LONG_RUN
-    queue_s = ops.min(queue_s, 0.5 * ops.where(endless, _QUEUE_RUN, requests) ** 0.5 / max_rate)
-    unplaced = ops.where(endless, QUEUE_RUN_S * rate, ops.max(requests - most, 0))
-    backlog_s = unplaced * ops.max(1 / max_rate - 1 / rate, 0)  # the last request's wait
-    queue_s = queue_s + backlog_s / 2
-
-    ttft_s = front_end_s(m, x) + (most > 1) * lag_s + own_s + queue_s
-    drain_s = backlog_s + stay_s * (1 + pace.decode_s / pace.mean_s) / 2
-    served = ops.min(ops.where(endless, rate, requests / (requests / rate + drain_s)), max_rate)
-    running, queued = ops.min(rate * stay_s, most), ops.min(rate, max_rate) * queue_s
-    return Served(ttft_s, tpot_s, served * x.output, running, queued, most, max_rate)
+        guess = (low * high) ** 0.5 if turn < _BISECTIONS else secant()
+        at_guess = excess(guess)
+        is_low = at_guess > 0
+        low, at_low = xp.where(is_low, guess, low), xp.where(is_low, at_guess, at_low)
+        high, at_high = xp.where(is_low, high, guess), xp.where(is_low, at_high, at_guess)
+    return xp.where(has_no_root, largest, secant())

@@ -1,134 +1,91 @@
-"""A deployment reduced to the numbers that the formulas use.
+"""A deployment reduced to the numbers that the speed formulas use.
 
-The formulas use only arithmetic and `Ops`, so every field may also be an array: the fit runs
-them over all measurements at once.
+Every field may also be an array, with a value for each measurement: see arithmetic.py.
 """
 
-import math
-from collections.abc import Callable
+import functools
 from dataclasses import dataclass
+from typing import Annotated
 
-from tokroof.inputs.constants import Coefficients
+from tokroof.core.arithmetic import NUMBERS, Arithmetic, soft_max
+from tokroof.core.kv_cache import KVLayout
+from tokroof.core.specs.coefficients import Coefficients
+from tokroof.core.specs.deployment import Offload, Peaks
+from tokroof.core.specs.marks import PER_GPU, Factor
+from tokroof.core.work import Work
 
-
-@dataclass(frozen=True, slots=True)
-class Ops:
-    """The functions that differ between numbers and arrays."""
-
-    min: Callable[[float, float], float]
-    max: Callable[[float, float], float]
-    where: Callable[[float, float, float], float]
-    floor: Callable[[float], float]
-    ceil: Callable[[float], float]
-    any: Callable[[float], bool]
-
-
-NUMBERS = Ops(  # the built-in min and max take twice as long
-    lambda a, b: a if a < b else b,
-    lambda a, b: a if a > b else b,
-    lambda test, yes, no: yes if test else no,
-    math.floor,
-    math.ceil,
-    bool,
-)
+_CORE_LIMIT_KNEE = -4  # a soft minimum, and a fairly sharp one
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Work:
-    """One GPU's share of a token's work, summed over the layers of every pipeline stage."""
-
-    dense_bytes: float
-    dense_flops: float
-    expert_bytes: float  # of one expert in every expert layer
-    expert_flops: float
-    expert_width: float  # of the matrices that one GPU multiplies
-    experts: float
-    chosen: float
-    head_bytes: float
-    head_flops: float
-    full_cache_bytes: float  # read for each token of context
-    window_cache_bytes: float  # the same, up to `window` tokens
-    window: float
-    full_pair_flops: float  # for each query and key
-    window_pair_flops: float
-    head_pair_flops: float  # the same, for one head
-    absorbed: float  # how many times more FLOPs a decode pair takes: MLA works in its latent
-    prefill_absorbed: float  # the same for a prompt, in kernels that never expand the latent
-    kv_heads: float
-    query_group: float  # query heads that share one
-    state_bytes: float
-    activation_bytes: float  # one pass over a token's activations
-    hidden_bytes: float
-    blocks: float  # mixers and feed-forward blocks; each ends in an all-reduce
-    expert_layers: float
-    complex_layers: float  # with MLA or a recurrent mixer
-    tp: float
-    pp: float
-    ep: float
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Peaks:
-    """One GPU's datasheet rates."""
-
-    bandwidth: float
-    half_flops: float
-    shader_flops: float
-    sustained: float  # the share of `half_flops` that a large matmul reaches at the power limit
-    dense_speedup: float  # the weight format's peak over `half_flops`
-    expert_speedup: float
-    head_speedup: float
-    link_bytes_s: float
-    cores: float
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Policy:
-    """The scheduler's limits and one GPU's cache."""
-
-    token_budget: float
-    max_seqs: float
-    mixes: bool
-    chunks: bool
-    whole_batch: bool
-    graph_sequences: float  # the largest decode step with a CUDA graph
-    graph_tokens: float  # the largest prompt step with one
-    vector_tokens: float
-    block_tokens: float
-    cache_bytes: float
-    full_token_bytes: float  # stored for each token
-    window_token_bytes: float  # the same, up to `window` tokens
-    window: float
-    state_bytes: float
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Offload:
-    """The shares of the weights that stay on the CPU, and its rates."""
-
-    layers: float
-    experts: float
-    bandwidth: float
-    flops: float
-    link_bytes_s: float
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Machine:
-    """Everything that decides how long a step takes and how many requests run."""
+class StageWork:
+    """A pipeline stage, or several in a row that are alike."""
 
     work: Work
     peaks: Peaks
-    policy: Policy
-    k: Coefficients
-    ops: Ops = NUMBERS
-    offload: Offload | None = None
-    draft: "Machine | None" = None
-    draft_tokens: int = 0
-    yield_tokens: float = 1  # tokens that a request gains in a decode step
+    offload: Offload | None
 
-    def request_bytes(self, tokens: float) -> float:
-        """The cache that a request of this length takes on one GPU."""
-        p = self.policy
-        windowed = p.window_token_bytes * self.ops.min(tokens, p.window)
-        return p.full_token_bytes * tokens + windowed + p.state_bytes
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Limits:
+    """The scheduler's limits and rules. `Engine` describes them."""
+
+    token_budget: float
+    max_seqs: float
+    mixed_batch: bool
+    chunked_prefill: bool
+    in_process_batch: bool
+    max_graph_seqs: float  # the largest decode step that has a CUDA graph
+    max_graph_tokens: float
+    max_vector_tokens: float
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Replica:
+    """Everything that decides how long a step takes and how many requests run."""
+
+    stages: tuple[StageWork, ...]
+    pp: float
+    limits: Limits
+    kv_layout: KVLayout
+    kv_cache_bytes: Annotated[float, Factor.CAPACITY, PER_GPU]
+    coefficients: Coefficients
+    draft: "Replica | None" = None
+    num_draft_tokens: float = 0
+    accept_length: float = 1  # the tokens that a request gains in a decode step
+    xp: Arithmetic = NUMBERS
+
+    @functools.cached_property
+    def gpus(self) -> tuple["Gpu", ...]:
+        """One GPU of each of `stages`."""
+        return tuple(Gpu(self, stage) for stage in self.stages)
+
+
+class Gpu:
+    """What an operation is timed on: a GPU's work, and the rates that it really reaches."""
+
+    def __init__(self, replica: Replica, stage: StageWork) -> None:
+        self.xp = replica.xp
+        self.limits = replica.limits
+        self.coefficients = coeff = replica.coefficients
+        self.work = work = stage.work
+        self.peaks = peaks = stage.peaks
+        self.offload = stage.offload
+
+        # Weights stream no faster than the memory can send them, or the cores can take them.
+        self.bandwidth_bytes_s = soft_max(
+            peaks.bandwidth_bytes_s * coeff.bandwidth_share,
+            peaks.cores * coeff.core_bytes_s,
+            _CORE_LIMIT_KNEE,
+        )
+        self.sustained_flops: float = peaks.half_flops * peaks.sustained_share**coeff.power_exponent
+        self.matmul_flops: float = self.sustained_flops * coeff.matmul_share
+        # The GPU's fixed time for starting and draining a step's kernels.
+        self.kernels_s = (
+            work.num_layers * coeff.layer_s
+            + work.num_expert_layers * coeff.expert_layer_s
+            + work.num_mla_or_recurrent_layers * coeff.mixer_layer_s
+        )
+        # The host's time for launching them, in a step that has no CUDA graph.
+        expert_launch_s = coeff.expert_launch_s + work.num_experts * coeff.expert_loop_s
+        self.launch_s = work.num_layers * coeff.launch_s + work.num_expert_layers * expert_launch_s

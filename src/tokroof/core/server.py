@@ -1,26 +1,30 @@
-"""From a deployment and a load to a `Machine` with its memory budget."""
+"""Starting a deployment as its engine would: the limits, the memory budget and the replica."""
 
 import functools
+import itertools
 from typing import NamedTuple
 
-from tokroof.core import memory
-from tokroof.core.memory import Memory
-from tokroof.core.replica import Machine, Offload, Peaks, Policy, Work
+from tokroof.core.kv_cache import KVLayout, kv_layout
+from tokroof.core.memory import Memory, footprint
+from tokroof.core.replica import Limits, Replica, StageWork
+from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.load import Load
-from tokroof.core.work import choose_peaks, count_offload, count_work
-from tokroof.engines.resolve import Deployment
+from tokroof.core.work import count_work
+
+LARGEST_MEMORY_FRACTION = 0.98  # the most that logged runs have started with
 
 
 class Server(NamedTuple):
     """A deployment as it would start for one load."""
 
-    machine: Machine
+    replica: Replica
     memory: Memory
     max_context: int
     token_budget: int
     max_seqs: int
     memory_fraction: float
-    raised_from: float | None  # the default share, where that was too small and this one fits
+    default_memory_fraction: float
+    is_fraction_raised: bool  # the default was too small, and this one fits
 
     @property
     def fits(self) -> bool:
@@ -32,96 +36,102 @@ class Server(NamedTuple):
         return max(self.memory.cache_bytes, 0) / self.memory.request_bytes
 
 
-class _Parts(NamedTuple):
-    work: Work
-    peaks: Peaks
-    offload: Offload | None
-    weight_bytes: float
-    cache_rates: tuple[float, float, float, float]
+def start_server(deployment: Deployment, load: Load) -> Server:
+    """Start the deployment, with the engine's defaults for this load."""
+    engine, setup = deployment.engine, deployment.setup
+    setup.check_context(load)
+    # Only these three facts of a load matter here, so most loads share one cached server.
+    max_context = setup.max_context or load.total_tokens
+    unchunked_prompt = 0 if engine.chunked_prefill else load.input_tokens
+    batch_size = load.batch if engine.in_process_batch and not engine.is_server else None
+    return _start(deployment, max_context, unchunked_prompt, batch_size)
 
 
 @functools.lru_cache(maxsize=8192)
-def _parts(d: Deployment) -> _Parts:
-    weights, rates = memory.resident_weight_bytes(d), memory.cache_rates(d)
-    return _Parts(count_work(d), choose_peaks(d), count_offload(d), weights, rates)
+def _start(
+    deployment: Deployment, max_context: int, unchunked_prompt: int, batch_size: int | None
+) -> Server:
+    setup, engine, layout = deployment.setup, deployment.engine, deployment.layout
+    stages, cache_layout = _count(deployment)
+    tier = engine.tier(deployment.device)
 
+    max_seqs = setup.max_seqs or batch_size or tier.max_seqs
+    is_long_context = max_context > engine.chunked_prefill_above
+    chunked_prefill = engine.chunked_prefill or is_long_context
+    if chunked_prefill:
+        token_budget = setup.token_budget or tier.token_budget
+    elif setup.token_budget:
+        token_budget = max(setup.token_budget, unchunked_prompt)
+    else:
+        token_budget = engine.unchunked_budget(tier.token_budget, unchunked_prompt, max_context)
 
-def assemble(deployment: Deployment, load: Load) -> Server:
-    """Start the deployment with the engine's defaults for this load."""
-    max_context = deployment.setup.max_context or load.total_tokens
-    deployment.setup.check_context(load)
-    unsplit = 0 if deployment.engine.chunks else load.input_tokens
-    slots = load.batch if deployment.engine.whole_batch else None
-    return _assemble(deployment, max_context, unsplit, slots)
+    step_tokens = engine.peak_step_tokens(token_budget, max_context * max_seqs, unchunked_prompt)
+    used = footprint(
+        deployment, step_tokens=step_tokens, max_seqs=max_seqs, max_context=max_context
+    )
+    default_fraction = engine.default_memory_fraction(
+        deployment.device, used, token_budget=token_budget, tp=layout.tp, pp=layout.pp
+    )
+    fraction = setup.memory_fraction or default_fraction
+    cache_bytes = engine.kv_cache_bytes(used, fraction)
+    request_bytes = cache_layout.request_bytes(max_context)
+    is_raised = False
+    if cache_bytes < request_bytes and not setup.memory_fraction:
+        fraction = max(fraction, LARGEST_MEMORY_FRACTION)
+        cache_bytes = engine.kv_cache_bytes(used, fraction)
+        is_raised = cache_bytes >= request_bytes
 
-
-@functools.lru_cache(maxsize=8192)
-def _assemble(d: Deployment, max_context: int, unsplit_tokens: int, slots: int | None) -> Server:
-    setup, engine, parts, k = d.setup, d.engine, _parts(d), d.coefficients
-    tier = engine.tier(d.device)
-    max_seqs = setup.max_seqs or (slots if slots and not engine.server else tier.max_seqs)
-    chunks = engine.chunks or max_context > engine.chunks_above
-    token_budget = setup.token_budget or tier.token_budget
-    if not chunks:  # the budget must hold a whole prompt, and old vLLM sizes it for the longest
-        longest = engine.name == "vllm" and not setup.token_budget
-        token_budget = max(token_budget, max_context if longest else unsplit_tokens)
-    step_tokens = token_budget if engine.server else min(token_budget, max_context * max_seqs)
-    if engine.name == "transformers":  # it reserves nothing: a step takes what its prompts need
-        step_tokens = unsplit_tokens
-    activations, resident = memory.runtime_bytes(d, k, step_tokens, max_seqs, max_context)
-
-    full, windowed, window, state = parts.cache_rates
-    request_bytes = full * max_context + windowed * min(max_context, window) + state
-    share = setup.memory_fraction or memory.default_share(d, token_budget, activations)
-    cache = memory.cache_bytes(d, share, parts.weight_bytes, activations, resident)
-    raised_from = None
-    if cache < request_bytes and not setup.memory_fraction and share < memory.LARGEST_SHARE:
-        larger = memory.cache_bytes(
-            d, memory.LARGEST_SHARE, parts.weight_bytes, activations, resident
-        )
-        raised_from = share if larger >= request_bytes else None
-        share, cache = memory.LARGEST_SHARE, larger
-
-    graphs = not setup.eager
-    policy = Policy(
-        token_budget=token_budget * (d.layout.pp if k.pipeline_overlap else 1),
+    # A server's pipeline has a step in flight on every stage.
+    steps_in_flight = layout.pp if deployment.coefficients.pipeline_overlap else 1
+    limits = Limits(
+        token_budget=token_budget * steps_in_flight,
         max_seqs=min(max_seqs, token_budget),
-        mixes=engine.mixes or chunks > engine.chunks,
-        chunks=chunks,
-        whole_batch=engine.whole_batch,
-        graph_sequences=tier.largest_graph(d.layout.tp) * graphs,
-        graph_tokens=engine.prefill_graph_tokens * graphs,
-        vector_tokens=engine.vector_tokens,
-        block_tokens=engine.block_tokens,
-        cache_bytes=cache,
-        full_token_bytes=full,
-        window_token_bytes=windowed,
-        window=window,
-        state_bytes=state,
+        mixed_batch=engine.mixed_batch or is_long_context,
+        chunked_prefill=chunked_prefill,
+        in_process_batch=engine.in_process_batch,
+        max_graph_seqs=0 if setup.eager else tier.max_graph_seqs(layout.tp),
+        max_graph_tokens=0 if setup.eager else engine.max_graph_tokens,
+        max_vector_tokens=engine.max_vector_tokens,
     )
-    speculation = d.speculation
-    draft_tokens = speculation.tokens if speculation else 0
-    machine = Machine(
-        work=parts.work,
-        peaks=parts.peaks,
-        policy=policy,
-        k=k,
-        offload=parts.offload,
-        draft=_assemble(speculation.draft, max_context, unsplit_tokens, slots).machine
-        if speculation
-        else None,
-        draft_tokens=draft_tokens,
-        yield_tokens=sum(speculation.acceptance**i for i in range(draft_tokens + 1))
-        if speculation
-        else 1,
+    speculation = deployment.speculation
+    draft = speculation and _start(speculation.draft, max_context, unchunked_prompt, batch_size)
+    replica = Replica(
+        stages=stages,
+        pp=layout.pp,
+        limits=limits,
+        kv_layout=cache_layout,
+        kv_cache_bytes=cache_bytes,
+        coefficients=deployment.coefficients,
+        draft=draft.replica if draft else None,
+        num_draft_tokens=speculation.tokens if speculation else 0,
+        accept_length=speculation.accept_length if speculation else 1,
     )
-    total = d.device.usable_bytes or 0
-    budget = Memory(
-        total_bytes=total,
-        weight_bytes=parts.weight_bytes,
-        runtime_bytes=activations + resident,
-        unused_bytes=total - parts.weight_bytes - activations - resident - cache,
-        cache_bytes=cache,
+    memory = Memory(
+        total_bytes=used.total_bytes,
+        weight_bytes=used.weight_bytes,
+        runtime_bytes=used.activation_bytes + used.resident_bytes,
+        unused_bytes=used.free_bytes - cache_bytes,
+        cache_bytes=cache_bytes,
         request_bytes=request_bytes,
     )
-    return Server(machine, budget, max_context, token_budget, max_seqs, share, raised_from)
+    return Server(
+        replica, memory, max_context, token_budget, max_seqs, fraction, default_fraction, is_raised
+    )
+
+
+@functools.lru_cache(maxsize=8192)
+def _count(deployment: Deployment) -> tuple[tuple[StageWork, ...], KVLayout]:
+    """What doesn't depend on the load. Neighbouring stages that are alike are timed as one."""
+    by_kind = itertools.groupby(
+        deployment.stages, key=lambda stage: (stage.peaks, stage.tp, stage.ep, stage.offload)
+    )
+    runs = [list(stages) for _, stages in by_kind]
+    stages = tuple(
+        StageWork(
+            work=count_work(deployment, run, is_last=run is runs[-1]),
+            peaks=run[0].peaks,
+            offload=run[0].offload,
+        )
+        for run in runs
+    )
+    return stages, kv_layout(deployment)

@@ -1,17 +1,15 @@
-"""How far off a prediction may be, and what it rests on."""
+"""How far off a prediction may be."""
 
-import functools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
-from tokroof.core.closed_loop import Lengths, Served
-from tokroof.core.limits import least_token_s
-from tokroof.core.open_loop import serve_rate
-from tokroof.core.replica import Machine
+from tokroof.core.batching import ENDLESS, Served
+from tokroof.core.replica import Replica
+from tokroof.core.serving import Traffic, serve_traffic
+from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.load import Load
-from tokroof.engines.resolve import Deployment
-from tokroof.engines.tags import family
-from tokroof.inputs.constants import fitted
+from tokroof.core.step import least_token_s
 
 BASES = {
     "measured": "measured on this GPU and engine",
@@ -24,91 +22,82 @@ BASIS_TRAITS = {
     "relatives": ("relatives",),
     "extrapolated": ("relatives", "extrapolated"),
 }
-TRAITS = (
-    "relatives", "extrapolated", "batched", "queued", "bunched", "experts", "parallel",
-    "host-bound", "not-cuda", "own-kernels", "deep",
-)  # fmt: skip
+
+_BATCHED_SEQS = 1.5
 _DEEP_TOKENS = 16_384
+_HOST_BOUND_SHARE = 0.4
 _NEAR_SATURATION = 0.9
 
 
-def evidence_keys(deployment: Deployment) -> tuple[str, str]:
-    """What a measurement of this deployment vouches for: this GPU, and its family."""
-    engine = f"{deployment.engine.name}/{deployment.backend}"
-    return f"{engine} on {deployment.device.slug}", f"{engine} on any {family(deployment.device)}"
+class Case(NamedTuple):
+    """A prediction, as far as its traits depend on it."""
+
+    deployment: Deployment
+    load: Load
+    served: Served
+    overhead_share: float  # of a decode step
+
+    @property
+    def is_near_saturation(self) -> bool:
+        return bool(self.load.rate and self.load.rate > _NEAR_SATURATION * self.served.max_rate)
 
 
-def basis(deployment: Deployment, measured: Collection[str]) -> str:
-    """How near the measurements come: a key of `BASES`."""
-    own, relatives = evidence_keys(deployment)
-    if deployment.unchecked:
-        return "extrapolated"
-    if own in measured and deployment.device.grade != "user-described":
-        return "measured"
-    return "relatives" if relatives in measured else "extrapolated"
+# Each trait that holds multiplies the width of a range by a fitted weight.
+_TRAIT_TESTS: dict[str, Callable[[Case], bool]] = {
+    "batched": lambda case: case.served.running > _BATCHED_SEQS,
+    "queued": lambda case: case.served.queued >= 1 or case.is_near_saturation,
+    "bunched": lambda case: (case.load.users or 1) > 1,
+    "experts": lambda case: bool(case.deployment.model.expert_blocks),
+    "parallel": lambda case: case.deployment.layout.gpus > 1,
+    "host-bound": lambda case: case.overhead_share > _HOST_BOUND_SHARE,
+    "not-cuda": lambda case: case.deployment.backend not in ("cuda", "metal"),
+    "own-kernels": lambda case: case.deployment.engine.own_kernels,
+    "deep": lambda case: case.load.total_tokens > _DEEP_TOKENS,
+}
+TRAITS = (*BASIS_TRAITS["extrapolated"], *_TRAIT_TESTS)
 
 
-def traits(
-    deployment: Deployment, load: Load, served: Served, overhead_share: float
-) -> tuple[str, ...]:
-    """The regime of a prediction: those of `TRAITS` that hold, its evidence aside."""
-    saturated = bool(load.rate and load.rate > _NEAR_SATURATION * served.max_rate)
-    holds = (
-        served.running > 1.5,
-        served.queued >= 1 or saturated,
-        (load.users or 1) > 1,
-        bool(deployment.model.expert_blocks),
-        deployment.layout.gpus > 1,
-        overhead_share > 0.4,
-        deployment.backend not in ("cuda", "metal"),
-        "own-kernels" in deployment.tags,
-        load.total_tokens > _DEEP_TOKENS,
-    )
-    return tuple(trait for trait, true in zip(TRAITS[2:], holds, strict=True) if true)
+def traits(case: Case) -> tuple[str, ...]:
+    """The traits of a prediction, apart from those of its basis."""
+    return tuple([trait for trait, holds in _TRAIT_TESTS.items() if holds(case)])
 
 
 def spread(weights: Mapping[str, float], regime: tuple[str, ...]) -> float:
-    """The factor either way within which 80% of measurements fall."""
+    """The factor either way within which 80% of measurements with these traits fall."""
     log_width = weights["all"]
     for trait in regime:
         log_width *= weights.get(trait, 1)
     return math.exp(log_width)
 
 
-@functools.lru_cache(maxsize=4096)
-def shipped_spread(metric: str, regime: tuple[str, ...]) -> float:
-    """`spread` with the shipped weights."""
-    return spread(fitted()["ranges"][metric], regime)
-
-
-@functools.lru_cache(maxsize=8192)
-def shipped_basis(deployment: Deployment) -> str:
-    """`basis` with what the shipped constants were fitted to."""
-    return basis(deployment, fitted()["measured"])
-
-
-def spans(
-    m: Machine, load: Load, served: Served, factors: Mapping[str, float]
+def ranges(
+    replica: Replica, traffic: Traffic, served: Served, spreads: Mapping[str, float]
 ) -> dict[str, tuple[float, float]]:
-    """Each metric's range from its `spread`. None reaches past the roofline."""
-    x = Lengths.of(load)
-    ttft_ms, tpot_ms, total = served.ttft_s * 1e3, served.tpot_s * 1e3, served.output_tok_s
-    ttft, tpot, rate = factors["ttft_ms"], factors["tpot_ms"], factors["total_tok_s"]
-    first = ttft_ms / ttft, ttft_ms * ttft
-    fastest_ms = min(least_token_s(m, x.context) * 1e3, tpot_ms)
-    each = max(tpot_ms / tpot, fastest_ms), tpot_ms * tpot
-    least, most = total / rate, served.running * 1e3 / fastest_ms
-    if load.rate:
-        most = load.rate * x.output
-        if not load.requests:  # it serves all that arrives, unless its capacity is less
-            least = min(total, served.max_rate * x.output / rate)
-        if 1 / tpot < load.rate / served.max_rate < tpot:
+    """Each metric's range, from its `spread`. No range reaches past the roofline."""
+    lengths, total_tok_s = traffic.lengths, served.output_tok_s
+    ttft_ms, tpot_ms = served.ttft_s * 1e3, served.tpot_s * 1e3
+    tpot_spread, total_spread = spreads["tpot_ms"], spreads["total_tok_s"]
+
+    least_tpot_ms = min(least_token_s(replica, lengths.context) * 1e3, tpot_ms)
+    tpot_low, tpot_high = max(tpot_ms / tpot_spread, least_tpot_ms), tpot_ms * tpot_spread
+    ttft_low, ttft_high = ttft_ms / spreads["ttft_ms"], ttft_ms * spreads["ttft_ms"]
+    total_low = total_tok_s / total_spread
+    most_tok_s = served.running * 1e3 / least_tpot_ms
+
+    if rate := traffic.rate:
+        most_tok_s = rate * lengths.output
+        if traffic.requests >= ENDLESS:  # it serves all that arrives, unless its capacity is less
+            total_low = min(total_tok_s, served.max_rate * lengths.output / total_spread)
+        if 1 / tpot_spread < rate / served.max_rate < tpot_spread:
             # The true capacity may lie on either side of the rate, and the queue depends on which.
-            light, heavy = (serve_rate(m, load, load.rate * way).ttft_s for way in (1 / tpot, tpot))
-            first = min(first[0], light * 1e3), max(first[1], heavy * 1e3)
+            lighter = serve_traffic(replica, traffic._replace(rate=rate / tpot_spread))
+            heavier = serve_traffic(replica, traffic._replace(rate=rate * tpot_spread))
+            ttft_low = min(ttft_low, lighter.ttft_s * 1e3)
+            ttft_high = max(ttft_high, heavier.ttft_s * 1e3)
+
     return {
-        "ttft_ms": first,
-        "tpot_ms": each,
-        "total_tok_s": (least, min(total * rate, max(most, total))),
-        "user_tok_s": (1e3 / each[1], 1e3 / each[0]),
+        "ttft_ms": (ttft_low, ttft_high),
+        "tpot_ms": (tpot_low, tpot_high),
+        "total_tok_s": (total_low, min(total_tok_s * total_spread, max(most_tok_s, total_tok_s))),
+        "user_tok_s": (1e3 / tpot_high, 1e3 / tpot_low),
     }

@@ -1,1 +1,1 @@
-"""Serving engines: their rules, their defaults and their fitted constants."""
+"""From a `Setup` to a `Deployment` and back to a command line. Each engine has a module."""

@@ -1,25 +1,10 @@
 """How a model is split over GPUs."""
 
-from typing import NamedTuple
-
+from tokroof.core.specs.deployment import NODE_GPUS, Layout
 from tokroof.core.specs.device import MAX_GPUS
 from tokroof.core.specs.model import Model
 from tokroof.core.specs.setup import Setup
 from tokroof.errors import InputError, UnsupportedError
-
-NODE_GPUS = 8
-
-
-class Layout(NamedTuple):
-    """Tensor, pipeline and expert parallelism. Experts are spread over the tensor group."""
-
-    tp: int = 1
-    pp: int = 1
-    ep: int = 1
-
-    @property
-    def gpus(self) -> int:
-        return self.tp * self.pp
 
 
 def tp_obstacle(model: Model, tp: int) -> str | None:
@@ -55,6 +40,13 @@ def choose_layout(model: Model, setup: Setup, *, splits_tensors: bool, notes: li
         raise InputError(
             f"--tp {tp} x --pp {pp} is {tp * pp} GPUs, but {wanted}; change one.", field="gpu_count"
         )
+    layout = Layout(tp, pp, ep)
+    _check(model, layout)
+    return layout
+
+
+def _check(model: Model, layout: Layout) -> None:
+    tp, pp, ep = layout
     if reason := tp_obstacle(model, tp):
         valid = ", ".join(str(size) for size in range(1, 17) if not tp_obstacle(model, size))
         raise UnsupportedError(
@@ -76,4 +68,3 @@ def choose_layout(model: Model, setup: Setup, *, splits_tensors: bool, notes: li
                 f"experts and --tp {tp}.",
                 field="ep",
             )
-    return Layout(tp, pp, ep)

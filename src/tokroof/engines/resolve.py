@@ -2,22 +2,28 @@
 
 import dataclasses
 import functools
-from dataclasses import dataclass
 
+from tokroof.core.remarks import remark
+from tokroof.core.specs.deployment import NODE_GPUS, Deployment, Layout, Speculation
 from tokroof.core.specs.device import Device
+from tokroof.core.specs.formats import CacheFormat, WeightFormat
 from tokroof.core.specs.model import Model, WeightBytes
+from tokroof.core.specs.profile import ProfileSpec
 from tokroof.core.specs.setup import DRAFT_HEADS, Setup
 from tokroof.engines import support
-from tokroof.engines.layout import NODE_GPUS, Layout, choose_layout
-from tokroof.engines.rules import Engine, find_engine
+from tokroof.engines.base import EngineRules, Remarks
+from tokroof.engines.evidence import shipped_evidence
+from tokroof.engines.layout import choose_layout
+from tokroof.engines.registry import USUAL_LOCAL, choose_engine
+from tokroof.engines.stages import choose_peaks, count_offload, split_into_stages
 from tokroof.engines.tags import tags_for
 from tokroof.errors import InputError, UnsupportedError
-from tokroof.inputs.constants import Coefficients, shipped_coefficients
+from tokroof.inputs.constants import shipped_coefficients
 from tokroof.inputs.files import StrPath
-from tokroof.inputs.formats import CacheFormat, WeightFormat, weight_bytes, weight_format
+from tokroof.inputs.formats import weight_bytes
 from tokroof.inputs.hardware.catalog import load_device
 from tokroof.inputs.models.load import load_model
-from tokroof.inputs.profiles import Profile, load_profile
+from tokroof.inputs.profiles import load_profile
 from tokroof.units import GIB, show_bytes
 
 ModelLike = Model | StrPath
@@ -29,51 +35,7 @@ DEFAULT_HOST = "cpu-ryzen-3700x"
 DEFAULT_CPU_MEMORY_GB = 64
 _DEFAULTS = Setup()
 _ODD_SIZE = 1.5  # a stated file size this many times off the format's is probably another format
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Speculation:
-    """A draft that proposes `tokens` a step, each accepted with this probability."""
-
-    draft: "Deployment"
-    tokens: int
-    acceptance: float
-
-
-@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
-class Deployment:
-    """One replica. It compares by identity, so that later layers can cache on it cheaply."""
-
-    model: Model
-    device: Device
-    setup: Setup
-    engine: Engine
-    backend: str
-    layout: Layout
-    weights: WeightFormat
-    stored: WeightBytes
-    cache: CacheFormat
-    flash_attention: bool
-    tags: frozenset[str]
-    coefficients: Coefficients
-    profile: Profile | None
-    speculation: Speculation | None
-    host: Device | None  # where offloaded layers run
-    notes: tuple[str, ...]  # defaults taken
-    warnings: tuple[str, ...]
-    unchecked: tuple[str, ...]  # features in use that no measurement has checked
-
-
-def loaded(setup: Setup) -> Setup:
-    """The same set-up with its files and names read."""
-    profile, draft, host = setup.profile, setup.draft, setup.host
-    if profile is None and draft is None and host is None:
-        return setup
-    if profile is not None and not isinstance(profile, Profile):
-        profile = load_profile(profile)
-    if isinstance(draft, str) and draft.lower() != DRAFT_HEADS:
-        draft = load_model(draft)
-    return dataclasses.replace(setup, profile=profile, draft=draft, host=host and load_device(host))
+_VOCABULARY_SLACK = 0.01  # models of one family pad their vocabularies differently
 
 
 def deploy(model: ModelLike, gpu: DeviceLike, setup: Setup | None = None) -> Deployment:
@@ -82,118 +44,124 @@ def deploy(model: ModelLike, gpu: DeviceLike, setup: Setup | None = None) -> Dep
     device = load_device(gpu, setup.memory)
     if device.usable_bytes is None:
         device = load_device(gpu, DEFAULT_CPU_MEMORY_GB)
-        guess = f"A guess: {DEFAULT_CPU_MEMORY_GB} GB of system memory; set --memory."
+        guess = remark("A guess: {gb} GB of system memory; set {memory}.", gb=DEFAULT_CPU_MEMORY_GB)
         device = dataclasses.replace(device, notes=(*device.notes, guess))
     return resolve(load_model(model), device, setup)
+
+
+def loaded(setup: Setup) -> Setup:
+    """The same set-up with its files and names read."""
+    profile, draft, host = setup.profile, setup.draft, setup.host
+    if profile is None and draft is None and host is None:
+        return setup
+    if profile is not None and not isinstance(profile, ProfileSpec):
+        profile = load_profile(profile)
+    if isinstance(draft, str) and draft.lower() != DRAFT_HEADS:
+        draft = load_model(draft)
+    return dataclasses.replace(setup, profile=profile, draft=draft, host=host and load_device(host))
 
 
 @functools.lru_cache(maxsize=8192)
 def resolve(model: Model, device: Device, setup: Setup) -> Deployment:
     """Take the engine's defaults, say so, and refuse what wouldn't run."""
-    notes, warnings = list(device.notes), list(model.warnings)
+    remarks = Remarks(list(device.notes), list(model.warnings))
     engine = choose_engine(model, device, setup, setup.weights)
-    _remark_on_engine(engine, model, setup, notes, warnings)
-    support.check_device(engine, device, warnings)
-    backend = support.choose_backend(engine, device, setup.backend)
-    weights = support.choose_weights(engine, device, model, setup.weights, notes, warnings)
-    cache = support.choose_cache(engine, device, model, weights, setup.kv_dtype, notes, warnings)
-    layout = choose_layout(model, setup, splits_tensors=engine.server, notes=notes)
-    flash = engine.flash_attention if setup.flash_attention is None else setup.flash_attention
-    if engine.name == "llamacpp" and cache.element_bytes < 2:
-        if setup.flash_attention is False:
-            raise UnsupportedError(
-                "llama.cpp's quantised cache needs flash attention; drop --no-flash-attention.",
-                field="kv_dtype",
-            )
-        flash = True
-    stored = _stored(model, engine, weights, setup.weights_gib, notes, warnings)
-    tags = tags_for(engine, device, weights, backend, flash_attention=flash)
-    profile = setup.profile if isinstance(setup.profile, Profile) else None
-    if profile and (profile.gpu, profile.engine) != (device.slug, engine.name):
-        warnings.append(
-            f"The profile is for {profile.engine} on {profile.gpu}, so it isn't applied to "
-            f"{engine.name} on {device.slug}."
+    engine.remark_on_setup(model, setup, remarks)
+    if not engine.known_version and not setup.engine_date:
+        remarks.warnings.append(
+            f"tokroof doesn't know {engine.title} version {setup.engine_version!r}, "
+            "so it uses the current version's rules."
         )
-        profile = None
-    speculation = _speculation(model, device, setup, engine, weights, layout, notes)
-    host = _host(model, device, setup, engine, notes)
+    support.check_device(engine, device, remarks)
+    backend = support.choose_backend(engine, device, setup.backend)
+    weights = support.choose_weights(engine, device, model, setup.weights, remarks)
+    cache = support.choose_cache(engine, device, model, weights, setup.kv_dtype, remarks)
+    layout = choose_layout(model, setup, splits_tensors=engine.is_server, notes=remarks.notes)
+    flash_attention = engine.uses_flash_attention(setup.flash_attention, cache)
+    stored = _stored_bytes(model, engine, weights, setup.weights_gib, remarks)
+    profile = _matching_profile(setup, engine, device, remarks)
+    speculation = _speculation(model, device, setup, engine, weights, layout, remarks)
+    host = _host(model, device, setup, engine, remarks)
+
+    peaks = choose_peaks(engine, device, model, weights, backend, layout.tp)
+    offload = count_offload(model, device, setup, host) if host else None
+    tags = tags_for(engine, device, weights, backend, flash_attention=flash_attention)
+    unchecked = _unchecked(model, device, setup, engine, layout, cache)
     return Deployment(
         model=model,
-        device=device,
         setup=setup,
         engine=engine,
         backend=backend,
+        device=device,
         layout=layout,
+        stages=split_into_stages(model, device, layout, peaks, offload),
         weights=weights,
         stored=stored,
         cache=cache,
-        flash_attention=flash,
+        flash_attention=flash_attention,
+        speculation=speculation,
+        host=host,
         tags=tags,
         coefficients=shipped_coefficients(tags, profile.scales if profile else ()),
         profile=profile,
-        speculation=speculation,
-        host=host,
-        notes=tuple(notes),
-        warnings=tuple(warnings),
-        unchecked=_unchecked(model, device, engine, layout, cache, bool(speculation), bool(host)),
+        evidence=shipped_evidence(
+            engine.name, backend, device, gpu_count=layout.gpus, is_checked=not unchecked
+        ),
+        notes=tuple(remarks.notes),
+        warnings=tuple(remarks.warnings),
+        unchecked=unchecked,
     )
 
 
-def choose_engine(model: Model, device: Device, setup: Setup, weights: str | None) -> Engine:
-    """The engine that was asked for, or the usual one for these weights on this device."""
-    local = setup.cpu_layers or setup.cpu_experts or (model.gguf and not weights)
-    usual = (
-        "llamacpp"
-        if local
-        else support.default_engine(device, weight_format(weights or model.weights))
-    )
-    version = None if _is_ollama(setup) else setup.engine_version  # its numbers are its own
-    return find_engine(setup.engine or usual, version, setup.engine_date)
-
-
-def _is_ollama(setup: Setup) -> bool:
-    return (setup.engine or "").lower() == "ollama"
-
-
-def _remark_on_engine(
-    engine: Engine, model: Model, setup: Setup, notes: list[str], warnings: list[str]
-) -> None:
-    if _is_ollama(setup):
-        notes.append("Ollama is modelled as llama.cpp, which it is built on.")
-        if not (setup.weights or setup.weights_gib or model.gguf or model.fixed_expert_format):
-            warnings.append(
-                "Assumed the checkpoint's weights, but Ollama's are usually Q4_K_M: see "
-                "`ollama show`, and set --weights."
-            )
-    if not engine.known_version and not setup.engine_date:
-        warnings.append(
-            f"{setup.engine_version!r} is no {engine.title} version that tokroof can place; "
-            "used the current one's rules."
-        )
-
-
-def _stored(
-    model: Model, engine: Engine, weights: WeightFormat, gib: float | None,
-    notes: list[str], warnings: list[str],
-) -> WeightBytes:  # fmt: skip
-    gguf = engine.name == "llamacpp"
-    usual = weight_bytes(model, weights, gguf=gguf)
+def _stored_bytes(
+    model: Model, engine: EngineRules, weights: WeightFormat, gib: float | None, remarks: Remarks
+) -> WeightBytes:
+    is_gguf = engine.own_family == "gguf"
+    usual = weight_bytes(model, weights, gguf=is_gguf)
     if gib is None:
         if weights.approximate and weights.name != model.weights:
-            notes.append(f"The size of {weights.name} is a guess; give it with --weights-gib.")
+            remarks.notes.append(
+                remark(
+                    "The size of {name} is a guess; give it with {weights_gib}.", name=weights.name
+                )
+            )
         return usual
     if not 1 / _ODD_SIZE < gib * GIB / usual.total < _ODD_SIZE:
-        warnings.append(
-            f"--weights-gib is {gib:g}, but {weights.name} weights would take "
-            f"{show_bytes(usual.total)}; check --weights."
+        remarks.warnings.append(
+            remark(
+                "{weights_gib} is {gib:g}, but {name} weights would take {size}; check {weights}.",
+                gib=gib,
+                name=weights.name,
+                size=show_bytes(usual.total),
+            )
         )
-    return weight_bytes(model, weights, gguf=gguf, file_bytes=gib * GIB)
+    return weight_bytes(model, weights, gguf=is_gguf, file_bytes=gib * GIB)
+
+
+def _matching_profile(
+    setup: Setup, engine: EngineRules, device: Device, remarks: Remarks
+) -> ProfileSpec | None:
+    profile = setup.profile
+    if not isinstance(profile, ProfileSpec):
+        return None
+    if (profile.gpu, profile.engine) == (device.slug, engine.name):
+        return profile
+    remarks.warnings.append(
+        f"The profile is for {profile.engine} on {profile.gpu}, so it isn't applied to "
+        f"{engine.name} on {device.slug}."
+    )
+    return None
 
 
 def _speculation(
-    model: Model, device: Device, setup: Setup, engine: Engine, weights: WeightFormat,
-    layout: Layout, notes: list[str],
-) -> Speculation | None:  # fmt: skip
+    model: Model,
+    device: Device,
+    setup: Setup,
+    engine: EngineRules,
+    weights: WeightFormat,
+    layout: Layout,
+    remarks: Remarks,
+) -> Speculation | None:
     if setup.draft is None:
         return None
     shared = Setup(
@@ -204,7 +172,7 @@ def _speculation(
         kv_dtype=setup.kv_dtype,
     )
     if isinstance(setup.draft, Model):
-        if abs(setup.draft.vocab - model.vocab) > 0.01 * model.vocab:
+        if abs(setup.draft.vocab - model.vocab) > _VOCABULARY_SLACK * model.vocab:
             raise UnsupportedError(
                 f"{setup.draft.name} has {setup.draft.vocab:,} tokens in its vocabulary and "
                 f"{model.name} {model.vocab:,}; choose a draft of the same family.",
@@ -212,7 +180,7 @@ def _speculation(
             )
         quantised = weights.name if weights.family in ("gguf", "mlx") else None
         draft = resolve(setup.draft, device, dataclasses.replace(shared, weights=quantised))
-    else:  # EAGLE and MTP heads: one more layer, then the model's own output projection
+    else:  # EAGLE and MTP heads are one more layer, then the model's own output head
         layer = dataclasses.replace(max(model.groups, key=lambda group: group.count), count=1)
         heads = dataclasses.replace(
             model, groups=(layer,), lookup_parameters=0, tower_parameters=0, stored=None
@@ -221,8 +189,11 @@ def _speculation(
             heads, device, dataclasses.replace(shared, weights=weights.name, tp=layout.tp)
         )
     if setup.acceptance is None:
-        notes.append(
-            f"A guess: {DEFAULT_ACCEPTANCE:.0%} of draft tokens accepted; set --acceptance."
+        remarks.notes.append(
+            remark(
+                "A guess: {share:.0%} of draft tokens are accepted; set {acceptance}.",
+                share=DEFAULT_ACCEPTANCE,
+            )
         )
     return Speculation(
         draft=draft,
@@ -232,14 +203,16 @@ def _speculation(
 
 
 def _host(
-    model: Model, device: Device, setup: Setup, engine: Engine, notes: list[str]
+    model: Model, device: Device, setup: Setup, engine: EngineRules, remarks: Remarks
 ) -> Device | None:
     if not (setup.cpu_layers or setup.cpu_experts):
         return None
     field = "cpu_layers" if setup.cpu_layers else "cpu_experts"
-    if engine.name != "llamacpp":
-        raise UnsupportedError("Offloading is modelled for --engine llamacpp only.", field=field)
-    if device.kind in ("unified", "cpu"):
+    if not engine.offloads:
+        raise UnsupportedError(
+            f"Offloading is modelled for --engine {USUAL_LOCAL} only.", field=field
+        )
+    if device.shares_memory:
         raise UnsupportedError(
             f"The {device.name} shares its memory with the CPU; drop the offloading.", field=field
         )
@@ -252,21 +225,25 @@ def _host(
     if isinstance(setup.host, Device):
         return setup.host
     host = load_device(DEFAULT_HOST)
-    notes.append(f"A guess: the CPU is a {host.name}; set --host.")
+    remarks.notes.append(remark("A guess: the CPU is a {name}; set {host}.", name=host.name))
     return host
 
 
 def _unchecked(
-    model: Model, device: Device, engine: Engine, layout: Layout, cache: CacheFormat,
-    speculates: bool, offloads: bool,
-) -> tuple[str, ...]:  # fmt: skip
+    model: Model,
+    device: Device,
+    setup: Setup,
+    engine: EngineRules,
+    layout: Layout,
+    cache: CacheFormat,
+) -> tuple[str, ...]:
     features = {
-        "speculative decoding": speculates,
-        "offloading to the CPU": offloads,
+        "speculative decoding": setup.draft is not None,
+        "offloading to the CPU": setup.cpu_layers or setup.cpu_experts,
         "pipeline parallelism": layout.pp > 1,
-        f"tensor parallelism in {engine.title}": layout.tp > 1 and not engine.server,
+        f"tensor parallelism in {engine.title}": layout.tp > 1 and not engine.is_server,
         "the network between machines": layout.tp > (NODE_GPUS if device.link_bytes_s else 1),
-        f"a {cache.name} cache": cache.element_bytes < (1 if engine.server else 2),
+        f"a {cache.name} cache": cache.element_bytes < (1 if engine.is_server else 2),
         "sparse attention": any(attention.attended for _, attention in model.attention),
     }
     return tuple(feature for feature, used in features.items() if used)

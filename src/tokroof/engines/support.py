@@ -1,177 +1,141 @@
-"""What each engine can run on each kind of device, and what it does instead."""
+"""The back end and the formats that an engine would run on a device, and what it refuses."""
 
 from tokroof.core.specs.device import Device
+from tokroof.core.specs.formats import CacheFormat, WeightFormat
 from tokroof.core.specs.model import Model
-from tokroof.engines.rules import Engine, find_engine
+from tokroof.engines.base import EngineRules, Remarks, is_older
 from tokroof.errors import InputError, UnsupportedError
-from tokroof.inputs.formats import CacheFormat, WeightFormat, cache_format, weight_format
+from tokroof.inputs.formats import cache_format, weight_format
 
 BACKENDS = ("cuda", "rocm", "vulkan", "metal", "sycl", "cpu")
+_VENDOR_BACKENDS = {"NVIDIA": "cuda", "AMD": "rocm", "Apple": "metal"}
 _LEAST_CAPABILITY_FOR = {"awq": 7.5, "fp8": 7.5, "int8": 7.5, "nvfp4": 7.5, "mxfp4": 8.0}
-_USUAL_BACKEND = {"NVIDIA": "cuda", "AMD": "rocm", "Apple": "metal"}
+_BLACKWELL = 10.0
+_PORTABLE_FAMILIES = ("float", "mxfp4", "nvfp4")  # engines with a format of their own take these
+_ENGINE_FOR = {"mlx": "mlx on a Mac", "gguf": "llamacpp"}
 
 
-def _below(device: Device, capability: float) -> bool:
-    return device.capability is not None and device.capability < capability
-
-
-def _obstacle(engine: Engine, device: Device) -> str | None:
-    """Why this engine doesn't run on this device."""
-    name = engine.name
-    if name == "mlx":
-        return None if device.vendor == "Apple" else "it needs Apple silicon"
-    if name == "llamacpp":
-        return "it has no back end for it" if device.link in ("ici", "roce") else None
-    if name == "trtllm" and device.vendor != "NVIDIA":
-        return "it needs an NVIDIA GPU"
-    if name == "transformers":
-        return None
-    if device.vendor == "Apple" or device.architecture == "RDNA 2":
-        return "it has no back end for it"
-    if _below(device, least := engine.least_capability):
-        return f"it needs compute capability {least}, and this is {device.capability}"
-    return None
-
-
-def default_engine(device: Device, weights: WeightFormat) -> str:
-    """vLLM, unless the format or the device calls for another."""
-    if weights.family in ("mlx", "gguf"):
-        return "mlx" if weights.family == "mlx" else "llamacpp"
-    local = (
-        device.kind == "cpu"
-        or device.architecture == "Xe-HPG"
-        or _obstacle(find_engine("vllm"), device)
-    )
-    return "llamacpp" if local else "vllm"
-
-
-def check_device(engine: Engine, device: Device, warnings: list[str]) -> None:
+def check_device(engine: EngineRules, device: Device, remarks: Remarks) -> None:
     """Refuse an engine that doesn't run on the device."""
-    if reason := _obstacle(engine, device):
-        other = "vllm" if engine.name == "llamacpp" else "llamacpp"
-        fix = "Use a GGUF type such as Q4_K_M" if engine.name == "mlx" else f"Use --engine {other}"
-        _refuse(engine, f"run on the {device.name}: {reason}", fix, "engine", warnings)
+    if reason := engine.obstacle(device):
+        what = f"run on the {device.name}: {reason}"
+        engine.refuse(what, fix=engine.alternative, option="engine", remarks=remarks)
 
 
-def _refuse(engine: Engine, what: str, fix: str, field: str, warnings: list[str]) -> None:
-    """A fork may have added the kernels, so for an unknown version this is only a warning."""
-    if engine.known_version:
-        raise UnsupportedError(f"{engine.title} can't {what}. {fix}.", field=field)
-    warnings.append(f"Released {engine.title} can't {what}; assumed that this build can.")
-
-
-def choose_backend(engine: Engine, device: Device, asked: str | None) -> str:
-    """The GPU programming interface. Only llama.cpp has a choice."""
-    usual = "cpu" if device.kind == "cpu" else _USUAL_BACKEND.get(device.vendor, "vulkan")
-    backend = {"hip": "rocm", None: usual}.get(asked and asked.lower(), (asked or "").lower())
+def choose_backend(engine: EngineRules, device: Device, asked: str | None) -> str:
+    """The GPU programming interface. Most engines have only the vendor's own."""
+    usual = "cpu" if device.kind == "cpu" else _VENDOR_BACKENDS.get(device.vendor, "vulkan")
+    backend = usual if asked is None else asked.lower().replace("hip", "rocm")
     if backend not in BACKENDS:
         raise InputError(f"No back end {asked!r}; choose {', '.join(BACKENDS)}.", field="backend")
-    others = ("vulkan", "sycl") if engine.name == "llamacpp" and usual != "cpu" else ()
+    others = () if usual == "cpu" else engine.other_backends
     if backend != usual and backend not in others:
         raise UnsupportedError(
             f"{engine.title} has no {backend} back end for the {device.name}; drop --backend.",
             field="backend",
         )
-    return backend if engine.name == "llamacpp" or usual != "vulkan" else "other"
+    return "other" if backend == "vulkan" and backend not in engine.other_backends else backend
 
 
 def choose_weights(
-    engine: Engine, device: Device, model: Model, asked: str | None,
-    notes: list[str], warnings: list[str],
-) -> WeightFormat:  # fmt: skip
+    engine: EngineRules, device: Device, model: Model, asked: str | None, remarks: Remarks
+) -> WeightFormat:
     """The format that the engine would run."""
     weights = weight_format(asked or model.weights)
-    own = {"llamacpp": "gguf", "mlx": "mlx"}.get(engine.name)
-    if own and weights.family not in (own, "float", "mxfp4", "nvfp4"):
-        nearest = engine.usual_format(8 if weights.bits > 7 else 4)
-        if asked:
-            raise UnsupportedError(
-                f"{engine.title} can't load {weights.name}; use --weights {nearest}.",
-                field="weights",
-            )
-        notes.append(f"{engine.title} can't load {weights.name}: assumed a {nearest} conversion.")
-        return weight_format(nearest)
-    if own:
-        return weights
-    if weights.family == "mlx" or (weights.family == "gguf" and engine.name == "trtllm"):
-        other = "mlx on a Mac" if weights.family == "mlx" else "llamacpp"
+    if engine.own_family:
+        return _in_own_family(engine, weights, was_asked=bool(asked), remarks=remarks)
+    if weights.family in engine.foreign_families:
         raise UnsupportedError(
-            f"{engine.title} can't load {weights.name}; use --engine {other}.", field="weights"
+            f"{engine.title} can't load {weights.name}; "
+            f"use --engine {_ENGINE_FOR[weights.family]}.",
+            field="weights",
         )
-    if weights.name == "fp32" and not asked and engine.server:
-        notes.append(f"{engine.title} loads an FP32 checkpoint in 16 bits.")
+    if weights.name == "fp32" and not asked and engine.is_server:
+        remarks.notes.append(f"{engine.title} loads an FP32 checkpoint in 16 bits.")
         weights = weight_format("bf16" if device.bf16 else "fp16")
-    if engine.server and model.fixed_expert_format:  # whatever the rest is, the experts are this
-        _check_kernels(engine, device, weight_format(model.fixed_expert_format), notes, warnings)
+    if engine.is_server and model.fixed_expert_format:  # whatever the rest is, the experts are this
+        _check_kernels(engine, device, weight_format(model.fixed_expert_format), remarks)
     if weights.name == "bf16" and not device.bf16 and device.kind != "cpu":
-        notes.append(f"The {device.name} has no BF16, so the weights run as FP16.")
+        remarks.notes.append(f"The {device.name} has no BF16, so the weights run as FP16.")
         return weight_format("fp16")
-    if engine.server and weights.name != model.fixed_expert_format:
-        _check_kernels(engine, device, weights, notes, warnings)
+    if engine.is_server and weights.name != model.fixed_expert_format:
+        _check_kernels(engine, device, weights, remarks)
     return weights
 
 
+def _in_own_family(
+    engine: EngineRules, weights: WeightFormat, *, was_asked: bool, remarks: Remarks
+) -> WeightFormat:
+    if weights.family in (engine.own_family, *_PORTABLE_FAMILIES):
+        return weights
+    nearest = engine.usual_format(8 if weights.bits > 7 else 4)
+    cause = f"{engine.title} can't load {weights.name}"
+    if was_asked:
+        raise UnsupportedError(f"{cause}; use --weights {nearest}.", field="weights")
+    remarks.notes.append(f"{cause}, so this assumes a {nearest} conversion.")
+    return weight_format(nearest)
+
+
 def _check_kernels(
-    engine: Engine, device: Device, weights: WeightFormat, notes: list[str], warnings: list[str]
+    engine: EngineRules, device: Device, weights: WeightFormat, remarks: Remarks
 ) -> None:
     name, family = weights.name, weights.family
-    emulated = family in ("fp8", "nvfp4", "mxfp4") and not native_flops(device, weights)
-    missing = _below(device, _LEAST_CAPABILITY_FOR.get(name, 0))
-    if emulated and family != "mxfp4":  # the weight-only fallback is Marlin, in vLLM and SGLang
-        missing |= engine.name == "trtllm" or device.vendor == "AMD"
-    if missing:
+    is_weight_only = family in ("fp8", "nvfp4", "mxfp4") and not weights.native_flops(device)
+    # For FP8 and NVFP4 the weight-only fallback is the Marlin kernel, which is for NVIDIA.
+    has_marlin = engine.has_weight_only_fallback and device.vendor != "AMD"
+    lacks_fallback = is_weight_only and family != "mxfp4" and not has_marlin
+    if lacks_fallback or is_older(device, _LEAST_CAPABILITY_FOR.get(name, 0)):
         fix = "Use --engine llamacpp" if family == "mxfp4" else "Try gptq or fp16"
-        _refuse(engine, f"run {name} on the {device.name}", fix, "weights", warnings)
-    if emulated:
-        notes.append(
+        engine.refuse(
+            f"run {name} on the {device.name}", fix=fix, option="weights", remarks=remarks
+        )
+    if is_weight_only:
+        remarks.notes.append(
             f"The {device.name} has no {name.upper()} arithmetic, so {name} is weight-only: it "
             "saves memory and bandwidth, and computes in 16 bits."
         )
-    blackwell = (device.capability or 0) >= 10
-    unlisted = "marlin" if engine.name == "trtllm" else "int8"
-    if family in ("gguf", "bnb") or (blackwell and family == unlisted):
-        warnings.append(
+    is_blackwell = (device.capability or 0) >= _BLACKWELL
+    if family in ("gguf", "bnb") or (is_blackwell and family == engine.unlisted_on_blackwell):
+        remarks.warnings.append(
             f"{engine.title} lists no built-in {name} kernel for the {device.name}; it may need "
             "a plug-in, or not start."
         )
 
 
-def native_flops(device: Device, weights: WeightFormat) -> float | None:
-    """The peak rate of a format that the device multiplies without widening it."""
-    if weights.family == "mxfp4":  # FP4 weights against FP8 activations
-        return device.fp8_flops if device.fp4_flops else None
-    rates = {"fp8": device.fp8_flops, "int8": device.int8_ops, "nvfp4": device.fp4_flops}
-    return rates.get(weights.family)
-
-
 def choose_cache(
-    engine: Engine, device: Device, model: Model, weights: WeightFormat, asked: str | None,
-    notes: list[str], warnings: list[str],
-) -> CacheFormat:  # fmt: skip
+    engine: EngineRules,
+    device: Device,
+    model: Model,
+    weights: WeightFormat,
+    asked: str | None,
+    remarks: Remarks,
+) -> CacheFormat:
     """The cache type that the engine would use."""
     if asked is None or asked.lower() == "auto":
-        if model.kv_dtype and engine.server and weights.name == model.weights:
+        if model.kv_dtype and engine.is_server and weights.name == model.weights:
             return cache_format(model.kv_dtype)
-        if engine.name == "trtllm" and weights.family == "nvfp4":
-            notes.append("Assumed an FP8 cache, which NVFP4 checkpoints ask for; see --kv-dtype.")
-            return cache_format("fp8")
-        if engine.name != "llamacpp" and weights.family == "float":
-            return cache_format(weights.name)
-        keeps_bf16 = engine.server and device.bf16 and model.weights != "fp16"
-        return cache_format("bf16" if keeps_bf16 else "fp16")
+        return engine.default_cache(device, model, weights, remarks)
     cache = cache_format(asked)
-    if cache.element_bytes >= 2 or engine.name in ("mlx", "transformers"):
+    if cache.element_bytes >= 2 or not engine.quantised_caches:
         return cache
-    eight_bit, is_gguf = cache.element_bytes >= 1, cache.name.lower().startswith("q")
-    if is_gguf == engine.server:
-        nearest = (
-            ("fp8" if eight_bit else "nvfp4") if is_gguf else ("q8_0" if eight_bit else "q4_0")
+
+    is_8_bit, is_gguf_type = cache.element_bytes >= 1, cache.name.lower().startswith("q")
+    if is_gguf_type != (engine.own_family == "gguf"):
+        wide, narrow = ("fp8", "nvfp4") if is_gguf_type else ("q8_0", "q4_0")
+        nearest = wide if is_8_bit else narrow
+        remarks.notes.append(
+            f"{engine.title} has no {cache.name} cache, so this uses its nearest, {nearest}."
         )
-        notes.append(f"{engine.title} has no {cache.name} cache; used its nearest, {nearest}.")
         cache = cache_format(nearest)
-    if "vllm-v1" in engine.tags and _below(device, 8.0):
-        what = f"keep a {cache.name} cache on the {device.name}"
-        _refuse(engine, what, "Drop --kv-dtype, or use llama.cpp's q8_0", "kv_dtype", warnings)
-    if engine.server and not eight_bit and not device.fp4_flops:
-        warnings.append(f"{engine.title} may have no 4-bit cache kernel for the {device.name}.")
+    if is_older(device, engine.least_capability_for_quantised_cache):
+        engine.refuse(
+            f"keep a {cache.name} cache on the {device.name}",
+            fix="Drop --kv-dtype, or use llama.cpp's q8_0",
+            option="kv_dtype",
+            remarks=remarks,
+        )
+    if engine.is_server and not is_8_bit and not device.fp4_flops:
+        remarks.warnings.append(
+            f"{engine.title} may have no 4-bit cache kernel for the {device.name}."
+        )
     return cache

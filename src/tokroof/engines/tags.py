@@ -1,15 +1,22 @@
 """The tags by which a deployment finds its constants, and so its nearest measured relatives."""
 
 from tokroof.core.specs.device import Device
-from tokroof.engines.rules import Engine
-from tokroof.engines.support import native_flops
-from tokroof.inputs.formats import WeightFormat
+from tokroof.core.specs.formats import WeightFormat
+from tokroof.engines.base import EngineRules, is_older
 
-_NVIDIA = (
-    (12.0, "blackwell-rtx"), (10.0, "blackwell"), (9.0, "hopper"), (8.9, "ada"),
-    (8.0, "ampere"), (7.5, "turing"), (7.0, "volta"), (0, "pascal"),
-)  # fmt: skip
+# NVIDIA's families, by their lowest compute capability.
+_NVIDIA = {
+    12.0: "blackwell-rtx",
+    10.0: "blackwell",
+    9.0: "hopper",
+    8.9: "ada",
+    8.0: "ampere",
+    7.5: "turing",
+    7.0: "volta",
+    0: "pascal",
+}
 _HBM_CAPABILITIES = (6.0, 7.0, 8.0, 9.0, 10.0, 10.3)
+_LARGE_L2_CAPABILITIES = (8.9, 12.0)
 
 
 def family(device: Device) -> str:
@@ -17,7 +24,7 @@ def family(device: Device) -> str:
     if device.kind == "cpu":
         return "cpu"
     if device.capability is not None:
-        return next(name for least, name in _NVIDIA if device.capability >= least)
+        return next(name for least, name in _NVIDIA.items() if device.capability >= least)
     if device.vendor == "AMD":
         return "cdna" if device.architecture.startswith("CDNA") else "rdna"
     return device.vendor.lower()
@@ -27,7 +34,7 @@ def _device_tags(device: Device) -> set[str]:
     tags = {family(device), "nvlink" if device.link == "nvlink" else "pcie"}
     if device.mesh or device.link in ("infinity-fabric", "ici"):
         tags = {family(device), "fabric"}
-    if device.kind in ("unified", "cpu"):
+    if device.shares_memory:
         tags.add("shared-memory")
     elif device.capability in _HBM_CAPABILITIES or (
         device.capability is None and device.kind == "datacenter"
@@ -35,14 +42,14 @@ def _device_tags(device: Device) -> set[str]:
         tags.add("hbm")
     elif device.kind == "datacenter":
         tags.add("gddr-ecc")
-    if (device.capability or 8) < 8:
+    if is_older(device, 8.0):
         tags.add("pre-ampere")
     tags.add("matrix-units" if device.matrix_units else "shaders-only")
     if "Ultra" in device.name and device.vendor == "Apple":
         tags.add("two-die")
     if device.architecture in ("Apple M1", "Apple M2"):  # they emulate the BF16 that MLX uses
         tags.add("early-apple")
-    if device.capability in (8.9, 12.0):
+    if device.capability in _LARGE_L2_CAPABILITIES:
         tags.add("large-l2")
     if device.vendor == "NVIDIA":
         tags.add("nvidia")
@@ -58,22 +65,24 @@ def _format_tags(device: Device, weights: WeightFormat) -> set[str]:
     if weights.family == "gguf" and ("_K" in weights.name or weights.name.startswith("IQ")):
         tags.add("k-quant")
     if weights.family in ("fp8", "int8", "nvfp4", "mxfp4", "marlin"):
-        tags.add("native" if native_flops(device, weights) else "weight-only")
+        tags.add("native" if weights.native_flops(device) else "weight-only")
     return tags
 
 
 def tags_for(
-    engine: Engine, device: Device, weights: WeightFormat, backend: str,
-    *, flash_attention: bool,
-) -> frozenset[str]:  # fmt: skip
+    engine: EngineRules,
+    device: Device,
+    weights: WeightFormat,
+    backend: str,
+    *,
+    flash_attention: bool,
+) -> frozenset[str]:
     """Everything that a constant may depend on. No tag names a model or a source."""
-    tags = {engine.name, *engine.tags, backend}
-    if engine.name in ("llamacpp", "mlx"):  # the rest call the vendor's libraries
-        tags.add("own-kernels")
+    tags = {engine.name, backend} | engine.tags_on(device)
     tags |= _device_tags(device) | _format_tags(device, weights)
-    if not device.matrix_units:
-        tags.discard("llamacpp-widens")
-    if engine.server:
+    if engine.own_kernels:
+        tags.add("own-kernels")
+    if engine.is_server:
         tags.add("server")
     if not flash_attention:
         tags.add("no-flash")

@@ -1,99 +1,167 @@
-"""The predictor's formulas over every measurement at once."""
+"""The predictor's own formulas, run over every measurement at once."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokroof.core.closed_loop import LONG_RUN, Lengths, serve_closed
-from tokroof.core.open_loop import serve_open
-from tokroof.core.replica import Machine, Ops
-from tokroof.core.server import assemble
+from tokroof.core.arithmetic import Arithmetic
+from tokroof.core.replica import Replica
+from tokroof.core.server import start_server
+from tokroof.core.serving import Traffic, serve_traffic
+from tokroof.core.specs.coefficients import Coefficients
+from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.load import Load
-from tokroof.engines.resolve import Deployment
-from tokroof.inputs.constants import Coefficients, all_constants, applicable, definitions
+from tokroof.inputs.constants import all_constants, applicable, definitions
 
 Floats = NDArray[np.float64]
 Question = tuple[Deployment, Load]
 
-_NUMPY: tuple[Any, ...] = (np.minimum, np.maximum, np.where, np.floor, np.ceil, np.any)
-_ARRAYS = Ops(*_NUMPY)
+_NUMPY: dict[str, Any] = {
+    "min": np.minimum,
+    "max": np.maximum,
+    "where": np.where,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "any": np.any,
+}
+_ARRAYS = Arithmetic(**_NUMPY)
 _NUDGE = 1e-4
+_JUMP = 30  # a move this many times the nudge is a jump, such as one more wave, and not a slope
 
 
-def _column(values: Sequence[Any]) -> Any:
-    return np.array(values, dtype=float)
+def structure(value: object) -> Hashable:
+    """What must be the same for values to stack: their parts, and which of those are absent."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, Arithmetic):
+        return tuple(structure(getattr(value, field.name)) for field in dataclasses.fields(value))
+    if isinstance(value, tuple):
+        return tuple(map(structure, value))
+    return value is not None
 
 
-def _stacked(parts: Sequence[Any]) -> Any:
-    """One dataclass of arrays from many of numbers."""
-    names = [field.name for field in dataclasses.fields(parts[0])]
-    return type(parts[0])(**{name: _column([getattr(p, name) for p in parts]) for name in names})
+def stack(values: Sequence[Any]) -> Any:
+    """One value that has an array in place of each number, from many of one `structure`."""
+    first = values[0]
+    if first is None:
+        return None
+    if isinstance(first, int | float):
+        return np.array(values, dtype=float)
+    if isinstance(first, Arithmetic):
+        return _ARRAYS
+    if dataclasses.is_dataclass(first):
+        kind: Any = type(first)
+        names = [field.name for field in dataclasses.fields(first)]
+        return kind(**{name: stack([getattr(value, name) for value in values]) for name in names})
+    if isinstance(first, tuple):
+        parts = [stack(column) for column in zip(*values, strict=True)]
+        return first._make(parts) if hasattr(first, "_make") else tuple(parts)
+    raise TypeError(f"The fit can't stack a {type(first).__name__}; make the field a number.")
 
 
 class Questions:
-    """Deployments and loads of one kind: all with an arrival rate, or none."""
+    """Deployments and loads, predicted as a function of the log of each constant."""
 
     def __init__(self, questions: Sequence[Question]) -> None:
-        machines = [assemble(*question).machine for question in questions]
-        loads = [load for _, load in questions]
-        self._machine = Machine(
-            work=_stacked([m.work for m in machines]),
-            peaks=_stacked([m.peaks for m in machines]),
-            policy=_stacked([m.policy for m in machines]),
-            k=machines[0].k,
-            ops=_ARRAYS,
-        )
-        self._lengths = Lengths(*_column([Lengths.of(load) for load in loads]).T.copy())
-        self._serve = serve_open if loads[0].rate else serve_closed
-        self._load = (
-            _column([load.rate or load.batch or load.users for load in loads]),
-            _column([load.batch or load.requests or LONG_RUN for load in loads]),
-            _column([x.arrivals == "poisson" if x.rate else bool(x.batch) for x in loads]),
-        )
-        # For each coefficient, which constants it is the product of, in each row.
-        constants = all_constants()
-        self._uses: dict[str, tuple[list[int], Floats]] = {}
-        for name in definitions():
-            own = [i for i, constant in enumerate(constants) if constant.coefficient == name]
-            by_tags = {
-                tags: [constants[i] in applicable(tags).get(name, ()) for i in own]
-                for tags in {deployment.tags for deployment, _ in questions}
-            }
-            self._uses[name] = own, _column([by_tags[d.tags] for d, _ in questions])
-
-    def _coefficients(self, logs: Floats) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Each coefficient's values, and where they are free of its bounds."""
-        values, free = {}, {}
-        for name, (own, uses) in self._uses.items():
-            product = np.exp(uses @ logs[own])
-            values[name] = np.clip(product, *definitions()[name]["bounds"]) * uses.any(axis=1)
-            free[name] = np.isclose(values[name], product, atol=0)
-        return values, free
-
-    def _logs(self, values: dict[str, Any]) -> Floats:
-        machine = dataclasses.replace(self._machine, k=Coefficients(**values))
-        served = self._serve(machine, self._lengths, *self._load)
-        figures: Floats = np.stack(
-            [served.ttft_s * 1e3, served.tpot_s * 1e3, served.output_tok_s], 1
-        )
-        return np.log(figures)
+        self._count = len(questions)
+        inputs = [(start_server(*each).replica, Traffic.of(each[1])) for each in questions]
+        rows_by_structure = defaultdict(list)
+        for row, each in enumerate(inputs):
+            rows_by_structure[structure(each)].append(row)
+        self._groups = [
+            (
+                rows,
+                _Group([questions[row][0] for row in rows], *stack([inputs[row] for row in rows])),
+            )
+            for rows in rows_by_structure.values()
+        ]
 
     def predict(self, logs: Floats) -> Floats:
-        """Log TTFT, TPOT and throughput of each row, given the log of each constant."""
-        return self._logs(self._coefficients(logs)[0])
+        """The log of TTFT, TPOT and throughput, a row for each question."""
+        predicted = np.empty((self._count, 3))
+        for rows, group in self._groups:
+            predicted[rows] = group.predict(logs)
+        return predicted
 
-    def slopes(self, logs: Floats, fitted: NDArray[np.bool_]) -> Floats:
-        """How `predict` moves with each constant: from one pass for each coefficient."""
-        values, free = self._coefficients(logs)
-        here = self._logs(values)
-        slopes = np.zeros((*here.shape, len(logs)))
-        for name, (own, uses) in self._uses.items():
-            if (uses * fitted[own]).any():
-                moved = self._logs(values | {name: values[name] * np.exp(_NUDGE)})
-                # A row that the nudge takes over a step, such as one more wave, says nothing.
-                slope = np.where(abs(moved - here) < 30 * _NUDGE, (moved - here) / _NUDGE, 0)
-                slopes[:, :, own] = (slope * free[name][:, None])[:, :, None] * uses[:, None, :]
+    def slopes(self, logs: Floats, is_free: NDArray[np.bool_]) -> Floats:
+        """How `predict` moves with each constant that is free."""
+        slopes = np.empty((self._count, 3, len(logs)))
+        for rows, group in self._groups:
+            slopes[rows] = group.slopes(logs, is_free)
         return slopes
+
+
+class _Usage:
+    """Which constants each coefficient is the product of, in each row."""
+
+    def __init__(self, row_tags: Sequence[frozenset[str]]) -> None:
+        constants = all_constants()
+        self.columns: dict[str, list[int]] = {}
+        self.uses: dict[str, Floats] = {}
+        for name in definitions():
+            columns = [i for i, constant in enumerate(constants) if constant.coefficient == name]
+            by_tags = {
+                tags: [constants[i] in applicable(tags).get(name, ()) for i in columns]
+                for tags in set(row_tags)
+            }
+            self.columns[name] = columns
+            self.uses[name] = np.array([by_tags[tags] for tags in row_tags], dtype=float)
+
+    def products(self, logs: Floats) -> dict[str, Floats]:
+        """Each coefficient before its bounds apply."""
+        return {name: np.exp(uses @ logs[self.columns[name]]) for name, uses in self.uses.items()}
+
+    def values(self, logs: Floats) -> dict[str, Any]:
+        """Each coefficient, as `inputs.constants.coefficients` gives it."""
+        return {
+            name: np.clip(product, definitions()[name].low, definitions()[name].high)
+            * self.uses[name].any(axis=1)
+            for name, product in self.products(logs).items()
+        }
+
+
+class _Group:
+    """Questions of one structure."""
+
+    def __init__(self, deployments: Sequence[Deployment], replica: Replica, traffic: Traffic):
+        self._replica, self._traffic = replica, traffic
+        # The model's own usage, and then its draft's if it has one.
+        self._usages = [_Usage([deployment.tags for deployment in deployments])]
+        if drafts := [each.speculation.draft.tags for each in deployments if each.speculation]:
+            self._usages.append(_Usage(drafts))
+
+    def predict(self, logs: Floats) -> Floats:
+        return self._serve([usage.values(logs) for usage in self._usages])
+
+    def slopes(self, logs: Floats, is_free: NDArray[np.bool_]) -> Floats:
+        """One pass for each coefficient gives the slopes of all of its constants."""
+        values = [usage.values(logs) for usage in self._usages]
+        here = self._serve(values)
+        slopes = np.zeros((*here.shape, len(logs)))
+        for index, usage in enumerate(self._usages):
+            for name, product in usage.products(logs).items():
+                columns, uses = usage.columns[name], usage.uses[name]
+                if not (uses * is_free[columns]).any():
+                    continue
+                nudged = list(values)
+                nudged[index] = values[index] | {name: values[index][name] * np.exp(_NUDGE)}
+                move = self._serve(nudged) - here
+                slope = np.where(abs(move) < _JUMP * _NUDGE, move / _NUDGE, 0)
+                slope *= np.isclose(values[index][name], product, atol=0)[:, None]  # in its bounds
+                slopes[:, :, columns] += slope[:, :, None] * uses[:, None, :]
+        return slopes
+
+    def _serve(self, values: Sequence[dict[str, Any]]) -> Floats:
+        draft = self._replica.draft
+        replica = dataclasses.replace(
+            self._replica,
+            coefficients=Coefficients(**values[0]),
+            draft=draft and dataclasses.replace(draft, coefficients=Coefficients(**values[1])),
+        )
+        served = serve_traffic(replica, self._traffic)
+        figures: Floats = np.stack(
+            [served.ttft_s * 1e3, served.tpot_s * 1e3, served.output_tok_s], axis=1
+        )
+        return np.log(figures)

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import least_squares
 
-from tokroof.core.server import assemble
+from tokroof.core.server import start_server
+from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.load import Load
 from tokroof.core.specs.setup import Setup
-from tokroof.engines.resolve import Deployment, deploy
+from tokroof.engines.registry import USUAL_SERVER
+from tokroof.engines.resolve import deploy
 from tokroof.fitting.arrays import Floats
 from tokroof.fitting.speed import with_constants
 from tokroof.fitting.table import ModelFolder, count
@@ -39,7 +41,7 @@ class Capacity:
 
     def predicted_bytes(self, values: Mapping[str, float]) -> float:
         """The cache that these constants give."""
-        return assemble(with_constants(self.deployment, values), _ANY_LOAD).memory.cache_bytes
+        return start_server(with_constants(self.deployment, values), _ANY_LOAD).memory.cache_bytes
 
 
 def read_capacities(path: StrPath, configs: StrPath | None) -> list[Capacity]:
@@ -48,7 +50,7 @@ def read_capacities(path: StrPath, configs: StrPath | None) -> list[Capacity]:
     for row in Table(read_text(path), str(path), [("gpu",), ("kv_tokens",), ("kv_gib",)]):
         model = models.find(row)
         setup = Setup(
-            engine="vllm",
+            engine=USUAL_SERVER,
             engine_version=row.text("engine_version") or None,
             engine_date=row.text("date") or None,
             weights=row.text("weights") or None,
@@ -59,11 +61,11 @@ def read_capacities(path: StrPath, configs: StrPath | None) -> list[Capacity]:
             max_context=count(row, "max_model_len") or model.max_context,
         )
         deployment = deploy(model, row.text("gpu"), setup)
-        policy = assemble(deployment, _ANY_LOAD).machine.policy
+        layout = start_server(deployment, _ANY_LOAD).replica.kv_layout
         tokens, gib = count(row, "kv_tokens") or 0, row.number("kv_gib") or 0
         # With windows or a state, the logged token count changed its meaning between versions.
-        by_size = policy.window_token_bytes or policy.state_bytes or not tokens
-        if size := gib * GIB if by_size else tokens * policy.full_token_bytes:
+        by_size = layout.window_token_bytes or layout.state_bytes or not tokens
+        if size := gib * GIB if by_size else tokens * layout.full_token_bytes:
             found.append(Capacity(deployment, size))
     return found
 

@@ -5,7 +5,7 @@ import math
 import tomllib
 from collections.abc import Sequence
 
-from tokroof.core.references import Reference
+from tokroof.core.specs.evidence import Reference
 from tokroof.fitting.speed import Sample
 from tokroof.inputs.files import DATA
 

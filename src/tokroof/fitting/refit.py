@@ -10,10 +10,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tokroof.core import uncertainty as ranges
-from tokroof.core.open_loop import serve
-from tokroof.core.predict import Estimate, predict
-from tokroof.core.server import assemble
+from tokroof.core import uncertainty
+from tokroof.core.estimate import Estimate
+from tokroof.core.predict import predict
+from tokroof.core.server import start_server
+from tokroof.core.serving import Traffic, serve
+from tokroof.engines import evidence
 from tokroof.errors import InputError
 from tokroof.fitting import capacity
 from tokroof.fitting.errors import Errors, summarize_errors
@@ -110,7 +112,7 @@ def refit(
         "version": FITTED_VERSION,
         "constants": _rounded(constants([True] * len(samples))),
         "ranges": _widths(cases),
-        "measured": sorted({key for s in samples for key in ranges.evidence_keys(s.deployment)}),
+        "measured": sorted({key for s in samples for key in s.evidence_keys}),
         "references": [dataclasses.asdict(known) for known in choose_references(samples)],
     }
     write_text(out, _compact(fitted))
@@ -156,12 +158,18 @@ def _compact(fitted: Mapping[str, object]) -> str:
 
 def _regimes(samples: Sequence[Sample], results: Sequence[Estimate]) -> list[tuple[str, ...]]:
     """The regime that each row would have had if its source had never been seen."""
-    keys = {(s.source, key) for s in samples for key in ranges.evidence_keys(s.deployment)}
-    evidence = {source: {key for other, key in keys if other != source} for source, _ in keys}
-    return [
-        ranges.BASIS_TRAITS[ranges.basis(sample.deployment, evidence[sample.source])] + e.regime
-        for sample, e in zip(samples, results, strict=True)
-    ]
+    keys = {(s.source, key) for s in samples for key in s.evidence_keys}
+    seen = {source: {key for other, key in keys if other != source} for source, _ in keys}
+    regimes = []
+    for sample, result in zip(samples, results, strict=True):
+        basis = evidence.basis(
+            sample.evidence_keys,
+            sample.deployment.device,
+            is_checked=not sample.deployment.unchecked,
+            measured=seen[sample.source],
+        )
+        regimes.append(uncertainty.BASIS_TRAITS[basis] + result.regime)
+    return regimes
 
 
 def _widths(cases: Sequence[_Case]) -> dict[str, dict[str, float]]:
@@ -184,9 +192,11 @@ def _covered(cases: Sequence[_Case]) -> Counter[str]:
     widths = {name: _widths([c for c in cases if c[0].source != name]) for name in sources}
     inside: Counter[str] = Counter()
     for sample, result, regime in cases:
-        factors = {name: ranges.spread(w, regime) for name, w in widths[sample.source].items()}
-        machine = assemble(result.deployment, sample.load).machine
-        spans = ranges.spans(machine, sample.load, serve(machine, sample.load), factors)
+        factors = {name: uncertainty.spread(w, regime) for name, w in widths[sample.source].items()}
+        replica = start_server(result.deployment, sample.load).replica
+        spans = uncertainty.ranges(
+            replica, Traffic.of(sample.load), serve(replica, sample.load), factors
+        )
         for metric, name in METRICS.items():
             if measured := sample.measurement.measured.get(metric):
                 inside[metric] += spans[name][0] <= measured <= spans[name][1]
@@ -202,7 +212,7 @@ def _summary(
         for row, result in answers
         if row.mode == "closed"
         and row.row.text("gpu").startswith(_FLAGSHIPS)
-        and (isinstance(result, str) or result.deployment.engine.server)
+        and (isinstance(result, str) or result.deployment.engine.is_server)
     ]
     return HeldOut(
         metrics=errors_by_metric(answers),

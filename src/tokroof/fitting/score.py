@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from tokroof.core.predict import Estimate, predict
+from tokroof.core.estimate import Estimate
+from tokroof.core.predict import predict
 from tokroof.errors import InputError
 from tokroof.fitting.errors import Errors, summarize_errors
 from tokroof.fitting.table import METRICS, Measurement, read_measurements

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import lsq_linear
 
+from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.load import Load
-from tokroof.engines.resolve import Deployment
+from tokroof.engines.evidence import evidence_keys
 from tokroof.fitting.arrays import Floats, Questions
 from tokroof.fitting.table import METRICS, Measurement
 from tokroof.inputs.constants import all_constants, coefficients
@@ -41,13 +42,24 @@ class Sample:
         return bool(self.deployment.tags & _OLD)
 
     @property
+    def evidence_keys(self) -> tuple[str, str]:
+        deployment = self.deployment
+        return evidence_keys(deployment.engine.name, deployment.backend, deployment.device)
+
+    @property
     def group(self) -> tuple[str, str, str]:
         return self.source, self.deployment.model.name, self.deployment.device.slug
 
 
 def with_constants(deployment: Deployment, values: Mapping[str, float]) -> Deployment:
     """The deployment under other constants than the shipped ones."""
-    return dataclasses.replace(deployment, coefficients=coefficients(deployment.tags, values))
+    speculation = deployment.speculation
+    if speculation:
+        speculation = dataclasses.replace(
+            speculation, draft=with_constants(speculation.draft, values)
+        )
+    own = coefficients(deployment.tags, values)
+    return dataclasses.replace(deployment, coefficients=own, speculation=speculation)
 
 
 def row_weights(samples: Sequence[Sample]) -> Floats:
@@ -67,12 +79,7 @@ class SpeedFit:
     """The least-squares problem over these samples."""
 
     def __init__(self, samples: Sequence[Sample]) -> None:
-        self._parts = []
-        for is_open in (False, True):
-            rows = [i for i, sample in enumerate(samples) if bool(sample.load.rate) == is_open]
-            if rows:
-                asked = Questions([(samples[i].deployment, samples[i].load) for i in rows])
-                self._parts.append((rows, asked))
+        self._questions = Questions([(sample.deployment, sample.load) for sample in samples])
         cells = [
             [s.measurement.measured.get(metric, np.nan) for metric in METRICS] for s in samples
         ]
@@ -89,17 +96,12 @@ class SpeedFit:
 
     def errors(self, logs: Floats) -> Floats:
         """Log of predicted over measured, for each measured cell."""
-        predicted = np.empty_like(self.measured)
-        for rows, asked in self._parts:
-            predicted[rows] = asked.predict(logs)
-        errors: Floats = (predicted - self.measured)[self.known]
+        errors: Floats = (self._questions.predict(logs) - self.measured)[self.known]
         return errors
 
     def slopes(self, logs: Floats) -> Floats:
         """How `errors` moves with each free constant."""
-        slopes = np.empty((*self.measured.shape, len(logs)))
-        for rows, asked in self._parts:
-            slopes[rows] = asked.slopes(logs, self.free)
+        slopes = self._questions.slopes(logs, self.free)
         return np.ascontiguousarray(slopes[self.known][:, self.free])
 
     def _loss(self, logs: Floats, errors: Floats, weights: Floats) -> float:

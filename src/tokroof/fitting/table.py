@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.load import Load
 from tokroof.core.specs.model import Model
 from tokroof.core.specs.setup import Setup
-from tokroof.engines.resolve import Deployment, deploy
+from tokroof.engines.resolve import deploy
 from tokroof.errors import InputError
 from tokroof.inputs.files import StrPath, read_text
-from tokroof.inputs.models.load import find_builtin, load_model
+from tokroof.inputs.models.catalog import find_builtin
+from tokroof.inputs.models.load import load_model
 from tokroof.inputs.profiles import Profile
 from tokroof.inputs.tables import Row, Table
 from tokroof.units import MIB

@@ -4,73 +4,16 @@ import functools
 import json
 import math
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tokroof.core.specs.coefficients import Coefficients
 from tokroof.inputs.files import DATA
 
 FITTED_FILE = DATA / "fitted.json"
 FITTED_VERSION = 1
 _FACTOR_SPREADS = 4  # a factor stays within this many spreads of its prior
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Coefficients:
-    """What the formulas need beyond datasheets. data/constants.toml defines each."""
-
-    bandwidth_share: float
-    core_bytes_s: float
-    matmul_share: float
-    power_exponent: float
-    shader_work: float
-    ramp_tokens: float
-    lone_padding: float
-    vector_share: float
-    unpack_bytes: float
-    knee: float
-    expert_bandwidth_share: float
-    expert_matmul_share: float
-    expert_ramp_tokens: float
-    narrow_columns: float
-    routing_exponent: float
-    expert_imbalance: float
-    cache_bandwidth_share: float
-    cache_streams: float
-    decode_attention_share: float
-    padded_group: float
-    prefill_attention_share: float
-    score_bytes: float
-    state_passes: float
-    scan_flops: float
-    activation_passes: float
-    link_share: float
-    link_latency_s: float
-    link_exponent: float
-    pipeline_overlap: float
-    layer_s: float
-    expert_layer_s: float
-    mixer_layer_s: float
-    step_s: float
-    sequence_s: float
-    launch_s: float
-    expert_launch_s: float
-    expert_loop_s: float
-    piecewise_share: float
-    host_sequence_s: float
-    request_s: float
-    prompt_token_s: float
-    lag_steps: float
-    bunch_tokens: float
-    bunch_steps: float
-    reserve_share: float
-    recompute_share: float
-    ramp_share: float
-    sampler_bytes: float
-    activation_copies: float
-    runtime_bytes: float
-    collective_bytes: float
-    graph_bytes: float
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -87,34 +30,67 @@ class Constant:
     high: float
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Definition:
+    """A coefficient, as data/constants.toml defines it."""
+
+    unit: str
+    meaning: str
+    kind: str | None
+    ideal: float
+    low: float
+    high: float
+    constants: tuple[Constant, ...]
+
+    def scaled(self, value: float, scale: float) -> float:
+        """A value within the bounds, times a profile's scale.
+
+        A profile may make a server as slow as it likes, but no faster than the bounds allow.
+        """
+        low = 0 if self.kind == "efficiency" else self.low
+        high = math.inf if self.kind == "time" else self.high
+        return min(max(min(max(value, self.low), self.high) * scale, low), high)
+
+
 @functools.cache
-def definitions() -> dict[str, dict[str, Any]]:
-    """Each coefficient's unit, meaning, bounds and constants."""
-    return tomllib.loads((DATA / "constants.toml").read_text(encoding="utf-8"))
+def definitions() -> dict[str, Definition]:
+    """Every coefficient, by name."""
+    tables = tomllib.loads((DATA / "constants.toml").read_text(encoding="utf-8"))
+    return {
+        name: Definition(
+            unit=table["unit"],
+            meaning=table["meaning"],
+            kind=table.get("kind"),
+            ideal=table.get("ideal", 0.0),
+            low=table["bounds"][0],
+            high=table["bounds"][1],
+            constants=tuple(_read_constants(name, table)),
+        )
+        for name, table in tables.items()
+    }
+
+
+def _read_constants(coefficient: str, table: Mapping[str, Any]) -> Iterator[Constant]:
+    for key, sign in (("base", "="), ("factor", "x")):
+        for when, (prior, spread) in table.get(key, {}).items():
+            reach = math.exp(_FACTOR_SPREADS * spread)
+            low, high = table["bounds"] if key == "base" else (prior / reach, prior * reach)
+            yield Constant(
+                name=f"{coefficient} {sign} {when}",
+                coefficient=coefficient,
+                when=frozenset(when.split()) - {"all"},
+                is_base=key == "base",
+                prior=prior,
+                spread=spread,
+                low=low,
+                high=high,
+            )
 
 
 @functools.cache
 def all_constants() -> tuple[Constant, ...]:
     """Every constant, in the order of its file."""
-    found = []
-    for coefficient, facts in definitions().items():
-        for kind in ("base", "factor"):
-            for when, (prior, spread) in facts.get(kind, {}).items():
-                reach = math.exp(_FACTOR_SPREADS * spread)
-                low, high = facts["bounds"] if kind == "base" else (prior / reach, prior * reach)
-                found.append(
-                    Constant(
-                        name=f"{coefficient} {'=' if kind == 'base' else 'x'} {when}",
-                        coefficient=coefficient,
-                        when=frozenset(when.split()) - {"all"},
-                        is_base=kind == "base",
-                        prior=prior,
-                        spread=spread,
-                        low=low,
-                        high=high,
-                    )
-                )
-    return tuple(found)
+    return tuple(constant for each in definitions().values() for constant in each.constants)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -133,20 +109,19 @@ def applicable(tags: frozenset[str]) -> dict[str, list[Constant]]:
 def coefficients(
     tags: frozenset[str], values: Mapping[str, float], scales: Iterable[tuple[str, float]] = ()
 ) -> Coefficients:
-    """The products of the constants that apply, within their bounds, times a profile's `scales`.
-
-    A profile may make a server as slow as it likes, but no faster than the bounds allow.
-    """
+    """The products of the constants that apply, times a profile's `scales`."""
     products = dict.fromkeys(definitions(), 0.0)
     scale = dict(scales)
     for name, constants in applicable(tags).items():
-        facts = definitions()[name]
-        low, high = facts["bounds"]
         product = math.prod(values.get(constant.name, constant.prior) for constant in constants)
-        product = min(max(product, low), high) * scale.get(name, 1.0)
-        product = product if "peak" in facts["unit"] else max(product, low)
-        products[name] = product if "seconds" in facts["unit"] else min(product, high)
+        products[name] = definitions()[name].scaled(product, scale.get(name, 1.0))
     return Coefficients(**products)
+
+
+@functools.cache
+def ideal_coefficients() -> Coefficients:
+    """Every share at its peak, every overhead gone, and reading overlapped with arithmetic."""
+    return Coefficients(**{name: each.ideal for name, each in definitions().items()})
 
 
 @functools.cache

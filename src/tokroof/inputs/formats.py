@@ -4,8 +4,9 @@ import functools
 import math
 import tomllib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from tokroof.core.specs.formats import CacheFormat, WeightFormat
 from tokroof.core.specs.model import Attention, Dense, Model, WeightBytes
 from tokroof.errors import InputError, did_you_mean
 from tokroof.inputs.files import DATA
@@ -26,24 +27,6 @@ _CONDITIONS: dict[str, Callable[[int, int], bool]] = {
     "first_4": lambda i, n: i < 4,
     "first_2": lambda i, n: i < 2,
 }
-
-
-@dataclass(frozen=True, slots=True)
-class WeightFormat:
-    """How weights are stored."""
-
-    name: str
-    bits: float  # a quantised weight, with its scales
-    family: str  # float, fp8, int8, marlin, bnb, nvfp4, mxfp4, mlx or gguf
-    approximate: bool = False  # publishers' files of this name differ in size
-
-
-@dataclass(frozen=True, slots=True)
-class CacheFormat:
-    """How keys and values are stored."""
-
-    name: str
-    element_bytes: float
 
 
 _WEIGHTS = {
@@ -161,14 +144,13 @@ def _in_gguf(model: Model, fmt: WeightFormat) -> WeightBytes:
     ) -> float:
         # "A", "A if CONDITION" or "A if CONDITION else B"
         words = mix.get(role, mix["base"]).split()
-        chosen, other = words[0], words[4] if len(words) > 3 else mix["base"]
-        share = (
-            1
-            if len(words) == 1
-            else grouped
-            if words[2] == "grouped"
-            else _share(words[2], model.layers)
-        )
+        chosen, other = words[0], words[4] if "else" in words else mix["base"]
+        if "if" not in words:
+            share = 1.0
+        elif words[2] == "grouped":
+            share = float(grouped)
+        else:
+            share = _share(words[2], model.layers)
         return count * (share * _bits(chosen, row) + (1 - share) * _bits(other, row)) / 8
 
     def mlp(count: float, width: int, mix: dict[str, str]) -> float:

@@ -64,13 +64,13 @@ def parse_load(texts: Mapping[str, object]) -> Load:
     return Load(**_parsed(Load, texts))
 
 
-def to_args(*options: Setup | Load) -> list[str]:
+def to_args(*options: Setup | Load, since: Setup | Load | None = None) -> list[str]:
     """A flag for each field that differs from its default."""
     args: list[str] = []
     for group in options:
         for field in dataclasses.fields(group):
             value = getattr(group, field.name)
-            if value == field.default:
+            if value == (getattr(since, field.name) if since else field.default):
                 continue
             name = _SHORT_NAMES.get(field.name, field.name)
             if isinstance(value, bool):

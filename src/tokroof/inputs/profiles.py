@@ -1,59 +1,31 @@
-"""A user's own calibration, and its file."""
+"""The file that holds a user's own calibration."""
 
 import dataclasses
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
-from tokroof.core.specs.load import Load
-from tokroof.engines.rules import engine_name
+from tokroof.core.specs.profile import METRICS, SIZES, Figures, ProfileSpec
 from tokroof.errors import InputError, did_you_mean
 from tokroof.inputs.constants import definitions
+from tokroof.inputs.engine_table import engine_name
 from tokroof.inputs.files import StrPath, parse_toml, read_text, write_text
 from tokroof.units import MIB
 
 FORMAT, VERSION = "tokroof-profile", 1
-METRICS = ("ttft_ms", "tpot_ms", "total_tok_s")
-SIZES = ("in_flight", "input_tokens", "total_tokens")
 LIMITS = {"scales": (1e-4, 1e4), "ranges": (1, 100), "smallest": (0, 1e12), "largest": (0, 1e12)}
 
-Figures = tuple[tuple[str, float], ...]
 
 _FACTS = {"model": str, "gpu": str, "engine": str, "weights": str, "gpu_count": int, "points": int}
-_NEAR = 1.5  # how far past the measured loads their ranges hold
 _HEADING = """\
 # From tokroof calibrate, for --profile. [scales] multiply tokroof's coefficients. [ranges] are the
 # factors either way of an 80% range, for loads from about [smallest] to [largest].
 """
 
 
-def load_sizes(load: Load, in_flight: float) -> dict[str, float]:
-    """The `SIZES` by which a load is near to another or far from it."""
-    return dict(zip(SIZES, (max(in_flight, 1), load.input_tokens, load.total_tokens), strict=True))
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Profile:
+class Profile(ProfileSpec):
     """Factors on the shipped coefficients, fitted to one server."""
 
-    model: str
-    gpu: str
-    engine: str
-    weights: str = ""
-    gpu_count: int = 1
-    points: int = 0  # measured load levels behind it
-    scales: Figures = ()
-    ranges: Figures = ()  # metric, and the factor either way of its 80% range
-    smallest: Figures = ()  # the `SIZES` of the measured loads
-    largest: Figures = ()
-    path: str | None = dataclasses.field(default=None, repr=False, compare=False)
-
-    def covers(self, load: Load, in_flight: float) -> bool:
-        """Whether a load is near enough to the measured ones for `ranges` to hold."""
-        sizes = load_sizes(load, in_flight)
-        return all(sizes[name] * _NEAR >= least for name, least in self.smallest) and all(
-            sizes[name] <= most * _NEAR for name, most in self.largest
-        )
+    __slots__ = ()
 
     def save(self, path: StrPath) -> None:
         """Write it as TOML."""

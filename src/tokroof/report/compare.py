@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-from tokroof.analysis.compare import FACTORS, Comparison, Gap, Side
-from tokroof.core.predict import Estimate
+from tokroof.analysis.compare import Comparison, Gap, Side
+from tokroof.analysis.gaps import FACTORS
+from tokroof.core.estimate import Estimate
 from tokroof.core.uncertainty import BASES
 from tokroof.inputs.hardware.prices import stale_note
 from tokroof.report.document import Block, Document, Grid, Text, footnotes

@@ -4,8 +4,8 @@ import shlex
 
 from tokroof.analysis.estimate import Sweep
 from tokroof.analysis.explain import StepWorking, Working
-from tokroof.core.predict import Estimate
-from tokroof.core.references import Reference
+from tokroof.core.estimate import Estimate
+from tokroof.core.specs.evidence import Reference
 from tokroof.core.specs.price import Price
 from tokroof.core.uncertainty import BASES
 from tokroof.report.document import Block, Document, Grid, Text, footnotes

@@ -13,7 +13,7 @@ from tokroof.analysis.listing import GpuList, PriceList
 from tokroof.analysis.planning.result import Plan
 from tokroof.analysis.simulate import Simulation
 from tokroof.bench.record import BenchResult
-from tokroof.core.predict import Estimate
+from tokroof.core.estimate import Estimate
 from tokroof.inputs.hardware.detect import Detection
 from tokroof.report.bench import bench_document
 from tokroof.report.calibrate import calibrate_document

@@ -20,7 +20,7 @@ def _panel(answers: Sequence[Answered], metric: str) -> str:
         (
             math.log10(row.measured[metric]),
             math.log10(getattr(e, METRICS[metric])),
-            e.deployment.engine.server,
+            e.deployment.engine.is_server,
         )
         for row, e in answers
         if metric in row.measured and not isinstance(e, str)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokroof.core.closed_loop import Lengths, front_end_s
-from tokroof.core.replica import Machine
+from tokroof.core.batching import Lengths, front_end_s
+from tokroof.core.replica import Replica
 from tokroof.simulator.requests import Requests, Times
-from tokroof.simulator.scheduler import Ledger, Replica, Rules
+from tokroof.simulator.scheduler import Ledger, Rules, Scheduler
 from tokroof.simulator.step_times import StepTimes
 
 MAX_MOMENTS = 200
@@ -44,7 +44,7 @@ class Outcome(NamedTuple):
 class _Timeline:
     """Evenly spaced moments. The run's length isn't known, so the spacing doubles as it fills."""
 
-    def __init__(self, replicas: Sequence[Replica], cache_bytes: float) -> None:
+    def __init__(self, replicas: Sequence[Scheduler], cache_bytes: float) -> None:
         self.replicas, self.cache_bytes = replicas, cache_bytes * len(replicas)
         self.moments: list[Moment] = []
         self.gap_s = 2.0**-10
@@ -62,7 +62,7 @@ class _Timeline:
 
 
 def play(
-    m: Machine, rules: Rules, requests: Requests, count: int = 1,
+    m: Replica, rules: Rules, requests: Requests, count: int = 1,
     progress: Callable[[int, int], None] | None = None,
 ) -> Outcome:  # fmt: skip
     """Serve every request on `count` replicas. Each must fit in an empty cache.
@@ -77,8 +77,8 @@ def play(
     columns: Any = requests.cached, total - requests.output, total, 0 * total, first_s, end_s
     ledger = Ledger(*(column.data for column in columns))
     times = StepTimes(m, int(total.max(initial=1)))
-    replicas = [Replica(m, times, rules, ledger) for _ in range(count)]
-    cache_bytes = max(m.policy.cache_bytes, 1)
+    replicas = [Scheduler(m, times, rules, ledger) for _ in range(count)]
+    cache_bytes = max(m.kv_cache_bytes, 1)
     timeline = _Timeline(replicas, cache_bytes)
 
     sends = [*requests.sent_s.tolist(), math.inf]  # sorted, so already a heap

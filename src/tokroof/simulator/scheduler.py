@@ -10,7 +10,7 @@ from collections import deque
 from heapq import heappop, heappush
 from typing import NamedTuple
 
-from tokroof.core.replica import Machine
+from tokroof.core.replica import Replica
 from tokroof.simulator.step_times import StepTimes
 
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, so a lag of 0.3 is 1 step in 30% of cases
@@ -18,7 +18,7 @@ _SLACK = 1e-9  # of a step, against rounding
 
 
 class Rules(NamedTuple):
-    """What a scheduler needs beyond `Machine.policy`."""
+    """What a scheduler needs beyond `Replica.policy`."""
 
     reserve: float  # the share of the replies still to come that admission leaves room for
     together: bool  # a batch in process: no token comes until all of its prompts are done
@@ -35,7 +35,7 @@ class Ledger(NamedTuple):
     end_s: "memoryview[float]"
 
 
-class Replica:
+class Scheduler:
     """Call `advance` at `until_s`, and `receive` at any time before it."""
 
     __slots__ = (  # noqa: RUF023
@@ -45,9 +45,9 @@ class Replica:
         "preemptions", "recomputed_tokens", "peak_bytes", "peak_queued",
     )  # fmt: skip
 
-    def __init__(self, m: Machine, times: StepTimes, rules: Rules, ledger: Ledger) -> None:
+    def __init__(self, m: Replica, times: StepTimes, rules: Rules, ledger: Ledger) -> None:
         self.m, self.times, self.rules, self.ledger = m, times, rules, ledger
-        self.pad = (m.policy.block_tokens - 1) / 2  # the mean empty part of a last block
+        self.pad = (m.kv_layout.block_tokens - 1) / 2  # the mean empty part of a last block
         self.waiting: deque[int] = deque()
         self.partial: int | None = None  # the request whose prompt is computed up to `position`
         self.position = 0
@@ -79,7 +79,9 @@ class Replica:
             context = self.tokens / self.riders
             done = self.times.decode_steps(self.riders, context, now_s - self.start_s)
         begun = self.step + max(math.ceil(done - _SLACK), 1)
-        ready = self.ledger.ready[request] = begun + int(self.m.k.lag_steps + begun * _GOLDEN % 1)
+        ready = self.ledger.ready[request] = begun + int(
+            self.m.coefficients.lag_steps + begun * _GOLDEN % 1
+        )
         if self.prompting or len(self.waiting) > 1 or ready >= self.step + self.steps:
             return False
         self.steps = ready - self.step
@@ -95,7 +97,7 @@ class Replica:
             self._decode(ended)
         if self.prefilled and not self.rules.together:
             self._start_decoding(ended)
-        while self.used_bytes > self.m.policy.cache_bytes and self.decoding and self.running > 1:
+        while self.used_bytes > self.m.kv_cache_bytes and self.decoding and self.running > 1:
             self._preempt()
         tokens, prompts, position = self._take_prompts()
         if self.prefilled and not tokens:
@@ -116,16 +118,18 @@ class Replica:
         """Give the decoding requests the tokens of this run."""
         m, ends, bends = self.m, self.ends, self.bends
         clock = self.clock = self.clock + self.steps
-        self.tokens += self.steps * self.riders * m.yield_tokens
+        self.tokens += self.steps * self.riders * m.accept_length
         self.used_bytes += self.steps * self.growth_bytes
         if self.used_bytes > self.peak_bytes:
             self.peak_bytes = self.used_bytes
         while bends and bends[0][0] <= clock:
             _, entry = heappop(bends)
             if self.decoding.get(entry[1]) is entry:
-                past = entry[3] + (clock - entry[2]) * m.yield_tokens + self.pad - m.policy.window
-                self.used_bytes -= m.policy.window_token_bytes * past
-                self.growth_bytes -= m.policy.window_token_bytes * m.yield_tokens
+                past = (
+                    entry[3] + (clock - entry[2]) * m.accept_length + self.pad - m.kv_layout.window
+                )
+                self.used_bytes -= m.kv_layout.window_token_bytes * past
+                self.growth_bytes -= m.kv_layout.window_token_bytes * m.accept_length
         while ends and ends[0][0] <= clock:
             entry = heappop(ends)
             request = entry[1]
@@ -137,7 +141,7 @@ class Replica:
     def _start_decoding(self, ended: list[int]) -> None:
         """A prompt's last step gives one token."""
         m, ledger, clock = self.m, self.ledger, self.clock
-        policy, gain = m.policy, m.yield_tokens
+        policy, gain = m.kv_layout, m.accept_length
         for request in self.prefilled:
             if math.isnan(ledger.first_s[request]):
                 ledger.first_s[request] = self.start_s
@@ -163,7 +167,7 @@ class Replica:
 
     def _stop_decoding(self, request: int) -> float:
         """Take a request out of the batch, and return its length."""
-        policy, gain = self.m.policy, self.m.yield_tokens
+        policy, gain = self.m.kv_layout, self.m.accept_length
         _, _, since, first = self.decoding.pop(request)
         steps = self.clock - since
         growing = steps < (policy.window - first - self.pad) / gain
@@ -176,9 +180,11 @@ class Replica:
     def _release(self, request: int, length: float) -> None:
         self.running -= 1
         if self.running:
-            self.used_bytes -= self.m.request_bytes(length + self.pad)
+            self.used_bytes -= self.m.kv_layout.request_bytes(length + self.pad)
             if self.rules.reserve:
-                self.final_bytes -= self.m.request_bytes(self.ledger.total[request] + self.pad)
+                self.final_bytes -= self.m.kv_layout.request_bytes(
+                    self.ledger.total[request] + self.pad
+                )
         else:  # and rounding errors go too
             self.used_bytes = self.final_bytes = self.growth_bytes = self.tokens = 0.0
 
@@ -200,11 +206,13 @@ class Replica:
         """Give a request a place and its prompt's cache, if it has arrived and there is room."""
         m, ledger, reserve = self.m, self.ledger, self.rules.reserve
         busy = self.running
-        if busy + 1 > m.policy.max_seqs or (busy and ledger.ready[request] > self.step):
+        if busy + 1 > m.limits.max_seqs or (busy and ledger.ready[request] > self.step):
             return False
-        used = self.used_bytes + m.request_bytes(ledger.known[request] + self.pad)
-        final = reserve and self.final_bytes + m.request_bytes(ledger.total[request] + self.pad)
-        if busy and used + reserve * (final - used) > m.policy.cache_bytes:
+        used = self.used_bytes + m.kv_layout.request_bytes(ledger.known[request] + self.pad)
+        final = reserve and self.final_bytes + m.kv_layout.request_bytes(
+            ledger.total[request] + self.pad
+        )
+        if busy and used + reserve * (final - used) > m.kv_cache_bytes:
             return False
         self.used_bytes, self.final_bytes, self.running = used, final, busy + 1
         return True
@@ -214,8 +222,8 @@ class Replica:
         waiting = self.waiting
         if not waiting and self.partial is None:
             return 0, 0, 0
-        policy, ledger = self.m.policy, self.ledger
-        room = int(policy.token_budget) - policy.mixes * len(self.decoding)
+        policy, ledger = self.m.limits, self.ledger
+        room = int(policy.token_budget) - policy.mixed_batch * len(self.decoding)
         tokens, prompts, positions = 0, 0, 0.0
         while tokens < room:
             if self.partial is not None:
@@ -224,13 +232,13 @@ class Replica:
                 request = waiting[0]
                 start = ledger.cached[request]
                 too_big = tokens and tokens + ledger.known[request] - start > room
-                if (too_big and not policy.chunks) or not self._admit(request):
+                if (too_big and not policy.chunked_prefill) or not self._admit(request):
                     break
                 waiting.popleft()
             else:
                 break
             chunk = ledger.known[request] - start
-            if policy.chunks and chunk > room - tokens:
+            if policy.chunked_prefill and chunk > room - tokens:
                 chunk = room - tokens
                 self.partial, self.position = request, start + chunk
             else:
@@ -247,7 +255,7 @@ class Replica:
             self.peak_queued = len(self.waiting)
         if self.used_bytes > self.peak_bytes:
             self.peak_bytes = self.used_bytes
-        mixes = m.policy.mixes and not self.rules.together
+        mixes = m.limits.mixed_batch and not self.rules.together
         riders = self.riders = len(self.decoding) if mixes or not tokens else 0
         self.prompting = tokens > 0
         context = riders and self.tokens / riders
@@ -257,7 +265,7 @@ class Replica:
                 steps += (self.ledger.known[self.partial] - self.position - 1) // tokens
                 if riders:
                     steps = min(steps, self._steps_to_change())
-                    context += (steps - 1) / 2 * m.yield_tokens
+                    context += (steps - 1) / 2 * m.accept_length
                 position += (steps - 1) / 2 * tokens
                 self.position += (steps - 1) * tokens
             run_s = steps * self.times.prompt_s(riders, context, tokens, prompts, position)
@@ -275,7 +283,7 @@ class Replica:
         steps = self.ends[0][0] - self.clock
         if self.bends:
             steps = min(steps, self.bends[0][0] - self.clock)
-        free = self.m.policy.cache_bytes - self.used_bytes
+        free = self.m.kv_cache_bytes - self.used_bytes
         if steps * self.growth_bytes > free and self.running > 1:
             return int(free / self.growth_bytes) + 1 if free > 0 else 1
         return steps

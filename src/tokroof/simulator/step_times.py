@@ -5,7 +5,7 @@ import math
 from bisect import bisect_right
 from itertools import accumulate, pairwise
 
-from tokroof.core.replica import Machine
+from tokroof.core.replica import Replica
 from tokroof.core.step import step
 
 _KNOTS_A_DOUBLING = 4
@@ -21,19 +21,19 @@ def _rounded(context: float) -> float:
 class StepTimes:
     """A decode step's time is taken as linear in the context between knots, and integrated."""
 
-    def __init__(self, m: Machine, longest_tokens: float) -> None:
-        self._m, self._gain = m, m.yield_tokens
+    def __init__(self, m: Replica, longest_tokens: float) -> None:
+        self._m, self._gain = m, m.accept_length
         doublings = math.log2(1 + (longest_tokens + self._gain) / _FIRST_DOUBLING_TOKENS)
         self._knots = [
             _FIRST_DOUBLING_TOKENS * (2 ** (i / _KNOTS_A_DOUBLING) - 1)
             for i in range(int(doublings * _KNOTS_A_DOUBLING) + 2)
         ]
         self._curve = functools.lru_cache(maxsize=8192)(self._tabulate)
-        self._mixed_s = functools.lru_cache(maxsize=65536)(lambda *work: step(m, *work).total_s)
+        self._mixed_s = functools.lru_cache(maxsize=65536)(lambda *work: step(m, *work).seconds)
 
     def _tabulate(self, decodes: int) -> tuple[list[float], list[float], list[float]]:
         """At each knot: the area so far, the step's time, and half of its slope."""
-        times = [step(self._m, decodes, knot).total_s for knot in self._knots]
+        times = [step(self._m, decodes, knot).seconds for knot in self._knots]
         pieces = list(zip(pairwise(self._knots), pairwise(times), strict=True))
         areas = accumulate(((b - a) * (s + t) / 2 for (a, b), (s, t) in pieces[:-1]), initial=0.0)
         return list(areas), times, [(t - s) / (b - a) / 2 for (a, b), (s, t) in pieces]

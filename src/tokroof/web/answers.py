@@ -16,11 +16,13 @@ from tokroof.bench.measurements import Measurements
 from tokroof.bench.results import parse_results
 from tokroof.core.specs.device import Device
 from tokroof.core.specs.model import Model
-from tokroof.engines.rules import engine_names, find_engine
+from tokroof.engines.registry import find_engine
 from tokroof.errors import InputError
+from tokroof.inputs.engine_table import engine_names
 from tokroof.inputs.formats import CACHE_FORMATS, WEIGHT_FORMATS, cache_format, weight_format
 from tokroof.inputs.hardware.catalog import all_devices, find_device
-from tokroof.inputs.models.load import builtin_models, find_builtin, model_from_config
+from tokroof.inputs.models.catalog import builtin_models, find_builtin
+from tokroof.inputs.models.load import model_from_config
 from tokroof.inputs.options import parse_load, parse_setup, parse_setups
 from tokroof.report.charts.plan import CLASSES
 from tokroof.report.compare import compare_document

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokroof.core.open_loop import serve
-from tokroof.core.server import assemble
+from tokroof.core.server import start_server
+from tokroof.core.serving import serve
+from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.load import Load
-from tokroof.engines.resolve import Deployment
+from tokroof.core.specs.profile import METRICS
 from tokroof.inputs.constants import coefficients, definitions, fitted
-from tokroof.inputs.profiles import METRICS
 
 Floats = NDArray[np.float64]
 Question = tuple[Deployment, Load]
@@ -26,12 +26,12 @@ class Group(NamedTuple):
     rates: tuple[str, ...] = ()  # divided by it
 
 
-def _with_unit(word: str) -> tuple[str, ...]:
-    return tuple(name for name, facts in definitions().items() if word in facts["unit"])
+def _of_kind(*kinds: str) -> tuple[str, ...]:
+    return tuple(name for name, definition in definitions().items() if definition.kind in kinds)
 
 
 GROUPS = {
-    "everything": Group(0.1, _with_unit("seconds"), _with_unit("peak") + _with_unit("a second")),
+    "everything": Group(0.1, _of_kind("time"), _of_kind("efficiency", "rate")),
     "weight reading": Group(0.08, rates=("bandwidth_share", "core_bytes_s")),
     "matmuls": Group(0.2, ("shader_work",), ("matmul_share", "vector_share")),
     "small batches": Group(0.5, ("ramp_tokens", "expert_ramp_tokens"), ("vector_share",)),
@@ -69,7 +69,7 @@ class Predictor:
         self, questions: Sequence[Question], constants: Mapping[str, float] | None = None
     ) -> None:
         self._constants = fitted()["constants"] if constants is None else constants
-        self._asked = [(d.tags, assemble(d, load).machine, load) for d, load in questions]
+        self._asked = [(d.tags, start_server(d, load).replica, load) for d, load in questions]
 
     def __call__(self, logs: Floats) -> Floats:
         """The log of `METRICS`, a row for each question."""
@@ -78,7 +78,10 @@ class Predictor:
             tags: coefficients(tags, self._constants, scaled)
             for tags in {a[0] for a in self._asked}
         }
-        served = [serve(dataclasses.replace(m, k=k[tags]), load) for tags, m, load in self._asked]
+        served = [
+            serve(dataclasses.replace(m, coefficients=k[tags]), load)
+            for tags, m, load in self._asked
+        ]
         return np.log([(1e3 * s.ttft_s, 1e3 * s.tpot_s, s.output_tok_s) for s in served])
 
     def slopes(self, logs: Floats) -> Floats:

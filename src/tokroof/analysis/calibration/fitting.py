@@ -22,12 +22,15 @@ from tokroof.analysis.calibration.next_run import next_run
 from tokroof.analysis.observed import AtLoad, Observed, Results, half_range, load_fields, observe
 from tokroof.bench.measurements import Measurements
 from tokroof.core.display import Displayed
-from tokroof.core.predict import Estimate, predict
+from tokroof.core.estimate import Estimate
+from tokroof.core.predict import predict
+from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.load import Load
+from tokroof.core.specs.profile import METRICS, SIZES, Figures, load_sizes
 from tokroof.core.specs.setup import Setup
-from tokroof.engines.resolve import Deployment, DeviceLike, ModelLike, resolve
+from tokroof.engines.resolve import DeviceLike, ModelLike, resolve
 from tokroof.errors import InputError
-from tokroof.inputs.profiles import LIMITS, METRICS, SIZES, Figures, Profile, load_sizes
+from tokroof.inputs.profiles import LIMITS, Profile
 from tokroof.units import show_bytes, show_number
 
 _MOST_FOLDS = 10  # with more loads than this, several are left out together

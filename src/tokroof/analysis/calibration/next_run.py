@@ -6,8 +6,8 @@ import numpy as np
 
 from tokroof.analysis.calibration.factors import NOISE, Fitted, Predictor
 from tokroof.core.predict import predict
+from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.load import Load
-from tokroof.engines.resolve import Deployment
 
 _USERS = (1, 4, 16, 64, 256)
 _LENGTHS = ((128, 32), (128, 128), (512, 256), (128, 1024), (2048, 128), (8192, 256))

@@ -13,7 +13,8 @@ from typing import NamedTuple
 from tokroof.analysis.diagnosis.faults import FAULTS, Fault
 from tokroof.analysis.diagnosis.verdict import SPEEDS
 from tokroof.analysis.observed import Observation, half_range, log_slower
-from tokroof.core.predict import Estimate, predict
+from tokroof.core.estimate import Estimate
+from tokroof.core.predict import predict
 
 _Z80 = 1.2816  # standard deviations in half of an 80% range
 _NOISE = 0.08  # of one measurement, in natural log

@@ -5,10 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tokroof.core.predict import Estimate, predict
+from tokroof.core.estimate import Estimate
+from tokroof.core.predict import predict
+from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.load import MAX_USERS
 from tokroof.core.specs.setup import Setup
-from tokroof.engines.resolve import Deployment, resolve
+from tokroof.engines.registry import rules_of
+from tokroof.engines.resolve import resolve
 from tokroof.errors import InputError
 from tokroof.inputs.formats import weight_format
 from tokroof.inputs.options import to_args
@@ -44,11 +47,11 @@ def _candidates(d: Deployment, e: Estimate) -> Iterator[tuple[str, dict[str, Any
         waiting = min(round((e.running or 0) + (e.queued or 0)), MAX_USERS)
         yield "a higher batch limit", {"max_seqs": max(waiting, e.max_seqs)}, "each user's speed"
         yield "a larger memory share", {"memory_fraction": 0.95}, None
-    for name in map(d.engine.usual_format, (8, 4)):
+    for name in map(rules_of(d).usual_format, (8, 4)):
         if weight_format(name).bits < 0.9 * d.weights.bits:
             yield f"{name} weights", {"weights": name, "weights_gib": None}, _QUALITY
-    if d.cache.element_bytes >= 2 and d.engine.small_caches:
-        yield "an 8-bit cache", {"kv_dtype": d.engine.small_caches[0]}, _QUALITY
+    if d.cache.element_bytes >= 2 and rules_of(d).quantised_caches:
+        yield "an 8-bit cache", {"kv_dtype": rules_of(d).quantised_caches[0]}, _QUALITY
     if d.device.link != "none":
         more = {"gpu_count": 2 * d.layout.gpus, "tp": None, "pp": None, "ep": None}
         yield f"{2 * d.layout.gpus} GPUs", more, "twice the hardware"

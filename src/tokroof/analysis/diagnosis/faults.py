@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tokroof.core.predict import Estimate
-from tokroof.core.server import assemble
+from tokroof.core.estimate import Estimate
+from tokroof.core.server import start_server
+from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.device import Device
-from tokroof.core.work import PCIE_BYTES_S
-from tokroof.engines.resolve import Deployment, resolve
+from tokroof.engines.resolve import resolve
+from tokroof.engines.stages import PCIE_BYTES_S
 from tokroof.errors import InputError
 from tokroof.inputs.hardware.catalog import all_devices
 from tokroof.units import plural
@@ -53,7 +54,7 @@ def _other_engine(d: Deployment, name: str) -> dict[str, Any]:
 
 
 def _eager(d: Deployment, _: Sequence[Estimate]) -> Forms:
-    if d.engine.server and not d.setup.eager:
+    if d.engine.is_server and not d.setup.eager:
         yield "", d.device, {"eager": True}
 
 
@@ -80,10 +81,12 @@ def _spill(d: Deployment, _: Sequence[Estimate]) -> Forms:
 def _full_cache(d: Deployment, expected: Sequence[Estimate]) -> Forms:
     e = max(expected, key=lambda each: each.memory.request_bytes)
     share, memory = e.memory_fraction, e.memory
-    if not d.engine.server or share < 0.1 or max(each.running or 0 for each in expected) < 2:
+    if not d.engine.is_server or share < 0.1 or max(each.running or 0 for each in expected) < 2:
         return
     halved = resolve(d.model, d.device, dataclasses.replace(d.setup, memory_fraction=share / 2))
-    bytes_a_share = (memory.cache_bytes - assemble(halved, e.load).memory.cache_bytes) / (share / 2)
+    bytes_a_share = (memory.cache_bytes - start_server(halved, e.load).memory.cache_bytes) / (
+        share / 2
+    )
     if bytes_a_share <= 0:
         return
     needed = max((each.running or 0) * each.memory.request_bytes for each in expected)
@@ -115,7 +118,7 @@ def _slow_link(d: Deployment, _: Sequence[Estimate]) -> Forms:
 def _slow_format(d: Deployment, _: Sequence[Estimate]) -> Forms:
     if d.weights.bits == 16:
         yield "32-bit arithmetic", d.device, {"weights": "fp32", "weights_gib": None}
-    elif d.engine.server and d.weights.bits < 16 and d.weights.family != "bnb":
+    elif d.engine.is_server and d.weights.bits < 16 and d.weights.family != "bnb":
         # bitsandbytes' kernels stand for any that widen the weights before multiplying them.
         like = "nf4" if d.weights.bits < 6 else "bnb-int8"
         yield f"{d.weights.name} as slow as {like}", d.device, {"weights": like}

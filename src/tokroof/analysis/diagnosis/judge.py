@@ -10,12 +10,13 @@ from tokroof.analysis.diagnosis.verdict import SPEEDS, CheckedPoint, Verdict, ch
 from tokroof.analysis.fixes import find_fixes
 from tokroof.analysis.observed import Observation, Observed, Results, observe
 from tokroof.core.display import Displayed
-from tokroof.core.predict import Estimate, Fix, predict
+from tokroof.core.estimate import Estimate, Fix
+from tokroof.core.predict import predict
+from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.load import Load
 from tokroof.core.specs.setup import Setup
-from tokroof.engines.resolve import Deployment, DeviceLike, ModelLike, deploy, resolve
+from tokroof.engines.resolve import DeviceLike, ModelLike, deploy, resolve
 from tokroof.errors import InputError
-from tokroof.inputs.options import parse_setup
 from tokroof.units import check_range, show_number
 
 
@@ -83,14 +84,9 @@ def diagnose(
 def _spilled(d: Deployment, fixes: tuple[Fix, ...]) -> Deployment | None:
     """llama.cpp runs what doesn't fit by leaving part of it on the CPU."""
     for fix in fixes:
-        if fix.args[0] in ("--cpu-layers", "--cpu-experts"):
-            least = parse_setup({fix.args[0][2:].replace("-", "_"): fix.args[1]})
-            setup = dataclasses.replace(
-                d.setup,
-                cpu_layers=least.cpu_layers or d.setup.cpu_layers,
-                cpu_experts=least.cpu_experts or d.setup.cpu_experts,
-            )
-            return resolve(d.model, d.device, setup)
+        offloaded = fix.setup.cpu_layers, fix.setup.cpu_experts
+        if offloaded != (d.setup.cpu_layers, d.setup.cpu_experts):
+            return resolve(d.model, d.device, fix.setup)
     return None
 
 

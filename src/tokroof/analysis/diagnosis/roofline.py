@@ -1,55 +1,82 @@
 """What the hardware allows at best."""
 
 import dataclasses
+import math
 
-from tokroof.core.closed_loop import Lengths
-from tokroof.core.limits import least_token_s, perfect
-from tokroof.core.open_loop import serve
+from tokroof.core.batching import Lengths
 from tokroof.core.predict import predict
-from tokroof.core.server import assemble
+from tokroof.core.replica import Replica
+from tokroof.core.server import start_server
+from tokroof.core.serving import serve
+from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.load import MAX_USERS, Load
-from tokroof.engines.resolve import Deployment
+from tokroof.core.step import least_token_s
+from tokroof.inputs.constants import ideal_coefficients
 
 _MARGIN = 1.1  # for boost clocks, on-chip caches and the clocks of a short run
+_BUDGET_TOKENS_A_USER = 4
 
 
-def limit_tok_s(d: Deployment, load: Load, speed: str) -> float:
+def limit_tok_s(deployment: Deployment, load: Load, speed: str) -> float:
     """`user_tok_s` or `total_tok_s` under software that wastes nothing, all on the GPU."""
-    served = serve(dataclasses.replace(perfect(assemble(d, load).machine), offload=None), load)
+    served = serve(_ideal(start_server(deployment, load).replica), load)
     return served.output_tok_s if speed == "total_tok_s" else 1 / served.tpot_s
 
 
-def is_impossible(d: Deployment, load: Load, measured: dict[str, float]) -> bool:
+def _ideal(replica: Replica) -> Replica:
+    """The same hardware and limits under software that wastes nothing, with nothing offloaded."""
+    routing_exponent = replica.coefficients.routing_exponent
+    return dataclasses.replace(
+        replica,
+        stages=tuple(dataclasses.replace(stage, offload=None) for stage in replica.stages),
+        coefficients=dataclasses.replace(ideal_coefficients(), routing_exponent=routing_exponent),
+        draft=replica.draft and _ideal(replica.draft),
+    )
+
+
+def is_impossible(deployment: Deployment, load: Load, measured: dict[str, float]) -> bool:
     """Whether no scheduler, setting or routing of experts could give these speeds.
 
     Only speculation, which yields several tokens a read, or a prefix cache could.
     """
-    server = assemble(d, load)
-    m = perfect(server.machine)
-    if m.draft:  # the acceptance is a guess, so grant every drafted token
-        m = dataclasses.replace(m, yield_tokens=m.draft_tokens + 1)
-    if measured.get("tpot_ms", 1e99) * _MARGIN < 1e3 * least_token_s(m, Lengths.of(load).context):
+    server = start_server(deployment, load)
+    replica = _ideal(server.replica)
+    # The acceptance of any draft is a guess, so grant every drafted token.
+    replica = dataclasses.replace(replica, accept_length=replica.num_draft_tokens + 1)
+    least_tpot_ms = 1e3 * least_token_s(replica, Lengths.of(load).context)
+    if measured.get("tpot_ms", math.inf) * _MARGIN < least_tpot_ms:
         return True
-    free_bytes = server.memory.total_bytes - server.memory.weight_bytes
-    users = min(
-        load.users or load.batch or (MAX_USERS if load.rate else 1), load.requests or MAX_USERS
+
+    users = load.users or load.batch or (MAX_USERS if load.rate else 1)
+    users = min(users, load.requests or MAX_USERS)
+    limits = dataclasses.replace(
+        replica.limits,
+        max_seqs=users,
+        token_budget=max(replica.limits.token_budget, _BUDGET_TOKENS_A_USER * users),
+        mixed_batch=True,
+        chunked_prefill=True,
     )
-    policy = dataclasses.replace(
-        m.policy, max_seqs=users, token_budget=max(m.policy.token_budget, 4 * users),
-        cache_bytes=free_bytes, mixes=True, chunks=True,
-    )  # fmt: skip
-    # Every token picks the same experts, and GeForce cards may accumulate in 16 bits.
-    m = dataclasses.replace(
-        m,
-        policy=policy,
-        offload=None,
-        k=dataclasses.replace(m.k, routing_exponent=0),
-        peaks=dataclasses.replace(
-            m.peaks, half_flops=max(m.peaks.half_flops, d.device.fp16_flops or 0)
-        ),
+    # GeForce cards may accumulate in 16 bits, at twice the rate.
+    fp16_flops = deployment.device.fp16_flops or 0
+    stages = tuple(
+        dataclasses.replace(
+            stage,
+            peaks=dataclasses.replace(
+                stage.peaks, half_flops=max(stage.peaks.half_flops, fp16_flops)
+            ),
+        )
+        for stage in replica.stages
+    )
+    unlimited = dataclasses.replace(
+        replica,
+        stages=stages,
+        limits=limits,
+        kv_cache_bytes=server.memory.total_bytes - server.memory.weight_bytes,
+        # Every token picks the same experts.
+        coefficients=dataclasses.replace(replica.coefficients, routing_exponent=0),
     )
     steady = dataclasses.replace(load, users=users, rate=None, batch=None, requests=None)
-    return measured.get("total_tok_s", 0) > _MARGIN * serve(m, steady).output_tok_s
+    return measured.get("total_tok_s", 0) > _MARGIN * serve(unlimited, steady).output_tok_s
 
 
 def plausible_users(d: Deployment, load: Load, total_tok_s: float) -> int | None:

@@ -8,8 +8,9 @@ from typing import Literal
 
 from tokroof.analysis.diagnosis.roofline import is_impossible, limit_tok_s
 from tokroof.analysis.observed import AtLoad, Observation, half_range, load_fields, log_slower
-from tokroof.core.predict import Estimate, predict
-from tokroof.engines.resolve import Deployment
+from tokroof.core.estimate import Estimate
+from tokroof.core.predict import predict
+from tokroof.core.specs.deployment import Deployment
 
 Verdict = Literal["slow", "normal", "fast", "impossible"]
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tokroof.analysis.planning.judge import Judge
 from tokroof.analysis.planning.offers import Bill
 from tokroof.analysis.planning.variants import Variant
-from tokroof.engines.resolve import Deployment
+from tokroof.core.specs.deployment import Deployment
 
 
 class Choice(NamedTuple):

@@ -8,9 +8,10 @@ from tokroof.analysis.planning.cheapest import Choice
 from tokroof.analysis.planning.judge import Judge
 from tokroof.analysis.planning.request import ApiPrice, PlanOptions
 from tokroof.analysis.planning.result import Alternative, BreakEven, Option
-from tokroof.core.predict import Estimate
+from tokroof.core.estimate import Estimate
+from tokroof.core.specs.deployment import Deployment
 from tokroof.engines.launch import launch
-from tokroof.engines.resolve import Deployment, resolve
+from tokroof.engines.resolve import resolve
 from tokroof.errors import UnsupportedError
 from tokroof.inputs.formats import weight_format
 from tokroof.inputs.options import to_args

@@ -10,12 +10,13 @@ from typing import ClassVar
 from tokroof.analysis.planning.request import Target
 from tokroof.analysis.planning.result import Simulated
 from tokroof.analysis.planning.variants import Variant
-from tokroof.core.closed_loop import Served
-from tokroof.core.open_loop import serve
-from tokroof.core.predict import Estimate, predict
-from tokroof.core.server import assemble
+from tokroof.core.batching import Served
+from tokroof.core.estimate import Estimate
+from tokroof.core.predict import predict
+from tokroof.core.server import start_server
+from tokroof.core.serving import serve
+from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.load import MAX_USERS, Load
-from tokroof.engines.resolve import Deployment
 
 _LEAST_RATE = 1e-6
 _MOST_TIMES_LEAST, _MOST_REPLICAS = 16, 64  # past both, more replicas are no sensible answer
@@ -24,7 +25,7 @@ _MOST_TIMES_LEAST, _MOST_REPLICAS = 16, 64  # past both, more replicas are no se
 @functools.lru_cache(maxsize=32768)
 def means(d: Deployment, load: Load) -> Served:
     """`predict`'s core, without the cost of building an estimate."""
-    return serve(assemble(d, load).machine, load)
+    return serve(start_server(d, load).replica, load)
 
 
 @functools.lru_cache(maxsize=4096)

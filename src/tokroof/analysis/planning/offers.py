@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tokroof.analysis.planning.request import Ownership, PlanOptions
+from tokroof.core.specs.deployment import NODE_GPUS
 from tokroof.core.specs.device import Device
-from tokroof.engines.layout import NODE_GPUS
-from tokroof.engines.rules import engine_name
+from tokroof.core.specs.price import Price
 from tokroof.errors import InputError, did_you_mean
+from tokroof.inputs.engine_table import engine_name
 from tokroof.inputs.hardware.catalog import all_devices, load_device
-from tokroof.inputs.hardware.prices import Price, load_prices
+from tokroof.inputs.hardware.prices import load_prices
 
 _COUNTS = (1, 2, 4, NODE_GPUS, 2 * NODE_GPUS)
 _DESK_GPUS = 4  # the most cards that a desktop machine takes
@@ -131,7 +132,7 @@ def _bought(options: PlanOptions, own: Ownership) -> list[Offer]:
     offers = []
     for device in devices:
         each_usd = given.get(device.slug, device.price_usd)
-        whole = device.kind in ("unified", "cpu")
+        whole = device.shares_memory
         most = 1 if whole else NODE_GPUS if device.kind == "datacenter" else _DESK_GPUS
         watts = (device.tdp_w or 0) if own.watts is None else own.watts
         for count in counts:

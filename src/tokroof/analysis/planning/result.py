@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from tokroof.analysis.planning.request import Ownership, Target
 from tokroof.core.display import Displayed
-from tokroof.core.predict import Estimate
+from tokroof.core.estimate import Estimate
 from tokroof.core.specs.load import Load
 
 

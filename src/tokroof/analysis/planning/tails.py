@@ -12,8 +12,8 @@ from tokroof.analysis.planning.judge import Judge, means
 from tokroof.analysis.planning.result import Simulated
 from tokroof.analysis.planning.variants import Variant
 from tokroof.analysis.simulate import MAX_REPLICAS, SimulateOptions, simulate_deployment
+from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.load import Load
-from tokroof.engines.resolve import Deployment
 from tokroof.errors import InputError
 from tokroof.inputs.traces import Trace
 

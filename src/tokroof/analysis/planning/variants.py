@@ -8,15 +8,17 @@ from typing import Any
 
 from tokroof.analysis.planning.offers import Offer
 from tokroof.analysis.planning.request import PlanOptions
-from tokroof.core.closed_loop import Lengths, cache_places
-from tokroof.core.server import assemble
+from tokroof.core.batching import Lengths, max_seqs_in_kv_cache
+from tokroof.core.server import start_server
+from tokroof.core.specs.deployment import NODE_GPUS, Deployment
 from tokroof.core.specs.device import Device
 from tokroof.core.specs.load import Load
 from tokroof.core.specs.model import Model
 from tokroof.core.specs.setup import Setup
-from tokroof.engines.layout import NODE_GPUS, tp_obstacle
-from tokroof.engines.resolve import Deployment, choose_engine, resolve
-from tokroof.engines.rules import Engine
+from tokroof.engines.base import EngineRules
+from tokroof.engines.layout import tp_obstacle
+from tokroof.engines.registry import choose_engine
+from tokroof.engines.resolve import resolve
 from tokroof.errors import InputError
 from tokroof.inputs.formats import weight_bytes, weight_format
 
@@ -53,20 +55,22 @@ class Variant:
         except InputError as error:
             self.refusal = error
             return None
-        server = assemble(d, self.load)
+        server = start_server(d, self.load)
         memory = server.memory
         spare = 0 if setup.memory_fraction else _SPARE_SHARE * memory.total_bytes
-        starts = memory.cache_bytes >= memory.request_bytes + spare and server.raised_from is None
+        starts = (
+            memory.cache_bytes >= memory.request_bytes + spare and not server.is_fraction_raised
+        )
         return d if starts else None
 
     def _may_beat(self, usual: Deployment) -> bool:
         """Under a rate, limits matter only where they bind or take much of the cache's memory."""
-        load, server = self.load, assemble(usual, self.load)
+        load, server = self.load, start_server(usual, self.load)
         budget = self.changes["token_budget"] or server.token_budget
         if not load.rate or load.input_tokens > min(budget, server.token_budget):
             return True
         if (self.changes["max_seqs"] or 0) > server.max_seqs:
-            return cache_places(server.machine, Lengths.of(load)) > server.max_seqs
+            return max_seqs_in_kv_cache(server.replica, Lengths.of(load)) > server.max_seqs
         return server.memory.runtime_bytes > _LARGE_SHARE * server.memory.cache_bytes
 
 
@@ -101,8 +105,10 @@ def _weights(model: Model, device: Device, options: PlanOptions) -> list[str | N
     engine = choose_engine(model, device, setup, None)
     narrower = [engine.usual_format(8)]
     if options.allow_4bit:
-        narrower.append("nvfp4" if engine.server and device.fp4_flops else engine.usual_format(4))
-    if options.buy and engine.server and not setup.engine and device.kind != "datacenter":
+        narrower.append(
+            "nvfp4" if engine.is_server and device.fp4_flops else engine.usual_format(4)
+        )
+    if options.buy and engine.is_server and not setup.engine and device.kind != "datacenter":
         narrower += ["Q8_0", "Q4_K_M"][: len(narrower)]  # what people run on their own cards
     bits = weight_format(model.weights).bits
     return [None, *(name for name in narrower if weight_format(name).bits < bits - 1)]
@@ -110,7 +116,7 @@ def _weights(model: Model, device: Device, options: PlanOptions) -> list[str | N
 
 def _formats(
     model: Model, offer: Offer, options: PlanOptions
-) -> Iterator[tuple[float, Engine, Changes]]:
+) -> Iterator[tuple[float, EngineRules, Changes]]:
     setup, device = options.setup, offer.device
     names = _weights(model, device, options)
     asked = options.formats or setup.weights
@@ -124,11 +130,11 @@ def _formats(
         if least > offer.gpu_count * (device.usable_bytes or 0) and not elsewhere:
             continue
         engine = choose_engine(model, device, setup, name)
-        if engine.server and not setup.engine and _is_exotic(offer):
+        if engine.is_server and not setup.engine and _is_exotic(offer):
             continue
         yield weights.bits, engine, {"weights": name}
-        if engine.small_caches and not setup.kv_dtype and not wide_only:
-            yield weights.bits, engine, {"weights": name, "kv_dtype": engine.small_caches[0]}
+        if engine.quantised_caches and not setup.kv_dtype and not wide_only:
+            yield weights.bits, engine, {"weights": name, "kv_dtype": engine.quantised_caches[0]}
 
 
 def _is_exotic(offer: Offer) -> bool:
@@ -139,12 +145,12 @@ def _is_exotic(offer: Offer) -> bool:
 
 
 def _layouts(
-    model: Model, offer: Offer, engine: Engine, setup: Setup
+    model: Model, offer: Offer, engine: EngineRules, setup: Setup
 ) -> Iterator[tuple[bool, Changes]]:
     count = offer.gpu_count
     usual: Changes = {"gpu_count": count if count > 1 else None}
     yield False, usual
-    if count == 1 or not engine.server or setup.tp or setup.pp or setup.ep:
+    if count == 1 or not engine.is_server or setup.tp or setup.pp or setup.ep:
         return
     if tp_obstacle(model, count) or count > NODE_GPUS:
         return
@@ -154,15 +160,15 @@ def _layouts(
         yield True, usual | {"pp": 2}
 
 
-def _limits(device: Device, engine: Engine, load: Load, setup: Setup) -> list[Changes]:
+def _limits(device: Device, engine: EngineRules, load: Load, setup: Setup) -> list[Changes]:
     tier = engine.tier(device)
-    if engine.server:
+    if engine.is_server:
         pairs = [(tier.token_budget, tier.max_seqs), *_SERVER_LIMITS]
     else:
         slots = [n for n in _SLOTS if n > tier.max_seqs and load.users != 1]
         pairs = [(tier.token_budget, n) for n in (tier.max_seqs, *slots)]
     # An engine that can't split a prompt must have room for the longest in one step.
-    least = 0 if engine.chunks or not engine.server else setup.max_context or 0
+    least = 0 if engine.chunked_prefill or not engine.is_server else setup.max_context or 0
     chosen = {(setup.token_budget or max(b, least), setup.max_seqs or n): None for b, n in pairs}
     return [
         {

@@ -40,3 +40,8 @@ class Device:
     sources: str = ""
     unverified: tuple[str, ...] = ()  # the figures that have no source
     notes: tuple[str, ...] = ()  # what was assumed in choosing it, for the output to say
+
+    @property
+    def shares_memory(self) -> bool:
+        """Whether its memory is the system's."""
+        return self.kind in ("unified", "cpu")

@@ -1,13 +1,13 @@
 """The choices that a user makes in running a model."""
 
 from dataclasses import dataclass
+from os import PathLike
 
 from tokroof.core.specs.device import MAX_GPUS, Device
 from tokroof.core.specs.load import MAX_TOKENS, MAX_USERS, Load
 from tokroof.core.specs.model import Model
+from tokroof.core.specs.profile import ProfileSpec
 from tokroof.errors import InputError
-from tokroof.inputs.files import StrPath
-from tokroof.inputs.profiles import Profile
 from tokroof.units import check_count, check_range, flag
 
 DRAFT_HEADS = "heads"
@@ -36,8 +36,8 @@ class Setup:
     flash_attention: bool | None = None
     eager: bool = False
     price: float | None = None  # dollars an hour for all of the replica's GPUs
-    prices: StrPath | None = None  # a price table that overrides the shipped one
-    profile: Profile | StrPath | None = None
+    prices: str | PathLike[str] | None = None  # a price table that overrides the shipped one
+    profile: ProfileSpec | str | PathLike[str] | None = None
     draft: Model | str | None = None  # speculative decoding: a draft model, or "heads"
     draft_tokens: int | None = None
     acceptance: float | None = None

@@ -6,7 +6,8 @@ import re
 from collections.abc import Sequence
 
 from tokroof.analysis.diagnosis.verdict import CheckedPoint
-from tokroof.core.predict import Estimate, predict
+from tokroof.core.estimate import Estimate
+from tokroof.core.predict import predict
 from tokroof.core.specs.load import MAX_USERS
 from tokroof.report.charts import base
 from tokroof.report.charts.base import GREY, SERIES, Chart, Json, Key, log_axis, plain, scatter

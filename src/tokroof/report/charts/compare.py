@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from tokroof.analysis.compare import Gap
 from tokroof.analysis.explain import StepWorking
-from tokroof.core.predict import Estimate
+from tokroof.core.estimate import Estimate
 from tokroof.report.charts import base
 from tokroof.report.charts.base import GREY, PARTS, Chart, Key, colour, log_axis, plain, scatter
 from tokroof.report.compare import times

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from tokroof.analysis.compare import Comparison, Gap
 from tokroof.analysis.estimate import Sweep, sweep
 from tokroof.analysis.explain import StepWorking, explain
-from tokroof.core.predict import Estimate
+from tokroof.core.estimate import Estimate
 from tokroof.core.uncertainty import BASES
 from tokroof.report.charts import compare as charts
 from tokroof.report.charts.base import colour

@@ -1,0 +1,183 @@
+"""Continuous batching in the mean: what the closed loop and the open loop have in common."""
+
+from typing import NamedTuple
+
+from tokroof.core.replica import Replica
+from tokroof.core.specs.load import Load
+from tokroof.core.step import Step, step
+
+ENDLESS = 1e12  # the requests in a run that has no stated end
+_SMOOTH_FROM_SEQS = 32  # a cache that holds more requests than this is not rounded to whole ones
+
+
+class Lengths(NamedTuple):
+    """A mean request, in tokens."""
+
+    cached: float  # in the KV cache when it starts
+    prefill: float  # the rest of its prompt, which must be computed
+    output: float
+
+    @classmethod
+    def of(cls, load: Load) -> "Lengths":
+        prefill = max(load.input_tokens * (1 - load.prefix_hit), 1)
+        return cls(load.context_tokens + load.input_tokens - prefill, prefill, load.output_tokens)
+
+    @property
+    def prompt(self) -> float:
+        """Its length when its prefill ends."""
+        return self.cached + self.prefill
+
+    @property
+    def context(self) -> float:
+        """Its mean length while it decodes."""
+        return self.cached + self.prefill + self.output / 2
+
+
+class Served(NamedTuple):
+    """Means over a run."""
+
+    ttft_s: float
+    tpot_s: float
+    output_tok_s: float
+    running: float  # requests in the batch
+    queued: float  # requests waiting to join it
+    max_running: float
+    max_rate: float  # requests a second that the replica sustains; 0 in a closed loop
+
+
+class Cycle(NamedTuple):
+    """The time in which each running request starts and ends once."""
+
+    seconds: float
+    prefill_s: float  # from a request's admission to its first token
+    tpot_s: float
+    prefill_step_s: float  # a step that has prompt tokens
+    decode_step_s: float  # a step that has none
+    num_mixed_steps: float  # a request's decode steps that it shares with others' prefills
+    mixed_step_decodes: float  # the decodes in such a step
+
+
+def max_seqs_in_kv_cache(replica: Replica, lengths: Lengths) -> float:
+    """How many requests the cache holds at once. Some engines reserve the whole reply."""
+    xp, layout = replica.xp, replica.kv_layout
+    reserved_output = replica.coefficients.reserve_share * lengths.output
+    held_tokens = lengths.prompt + reserved_output + layout.block_tokens / 2
+    num_seqs = replica.kv_cache_bytes / layout.request_bytes(held_tokens, xp)
+    return xp.max(xp.where(num_seqs < _SMOOTH_FROM_SEQS, xp.floor(num_seqs), num_seqs), 1)
+
+
+def num_decode_steps(replica: Replica, lengths: Lengths) -> float:
+    """The steps that a request decodes for. Its first token comes with its prefill."""
+    # With a draft, the last step is a whole one however few of its tokens are needed.
+    last_step_waste = (1 - 1 / replica.accept_length) / 2
+    steps = (lengths.output - 1) / replica.accept_length + last_step_waste
+    return replica.xp.where(lengths.output > 1, replica.xp.max(steps, 1), 0)
+
+
+def prefill_chunk(
+    replica: Replica, lengths: Lengths, *, batch_size: float, waiting_tokens: float
+) -> float:
+    """The prompt tokens that one step takes, when this many are waiting."""
+    xp, limits, prefill = replica.xp, replica.limits, lengths.prefill
+    # Decodes come first, but in the long run prompts must get their share of the tokens.
+    fair_share = limits.token_budget * prefill / (prefill + lengths.output)
+    beside_decodes = xp.max(limits.token_budget - batch_size + 1, fair_share)
+    room = xp.where(limits.mixed_batch, beside_decodes, limits.token_budget)
+    whole_prompts = xp.max(xp.floor(room / prefill), 1) * prefill
+    room = xp.where(limits.chunked_prefill, room, whole_prompts)
+    # A prompt's last, partial chunk is a step too, so its chunks share its tokens evenly.
+    own_chunk = prefill / xp.ceil(prefill / room)
+    return xp.min(own_chunk + waiting_tokens - prefill, room)
+
+
+def decode_step(replica: Replica, lengths: Lengths, num_decodes: float) -> Step:
+    """A step of these requests with no prefill."""
+    return step(replica, num_decodes, lengths.context)
+
+
+def prefill_step(replica: Replica, lengths: Lengths, chunk: float, num_decodes: float) -> Step:
+    """A step with a chunk of these requests' prompts, beside some of them decoding."""
+    return step(replica, num_decodes, lengths.context, chunk, lengths.cached, lengths.prompt)
+
+
+def cycle(
+    replica: Replica,
+    lengths: Lengths,
+    *,
+    batch_size: float,
+    burst_size: float,
+    recompute_fraction: float,
+    prefill_first: float = False,
+    decode_step_s: float | None = None,
+) -> Cycle:
+    """`batch_size` requests are running, and they start `burst_size` at a time.
+
+    With `prefill_first`, no request decodes until its whole burst is prefilled. Pass
+    `decode_step_s` if it is already known.
+    """
+    xp = replica.xp
+    mixed_batch = xp.where(prefill_first, False, replica.limits.mixed_batch)
+    decode_steps = num_decode_steps(replica, lengths)
+
+    # How many steps it takes to prefill every request once. Where replies are short, several
+    # requests end in each step, so that their successors share a step too.
+    num_starting = xp.max(burst_size, batch_size / (decode_steps + 1))
+    chunk = prefill_chunk(
+        replica,
+        lengths,
+        batch_size=xp.where(prefill_first, 0, batch_size),
+        waiting_tokens=num_starting * lengths.prefill,
+    )
+    prefill_steps = batch_size * lengths.prefill / chunk
+
+    # Some of those pass before a request's first token: its own, and half of its burst's.
+    one_prompt_steps = xp.max(lengths.prefill / chunk, 1)
+    burst_steps = xp.max(burst_size * lengths.prefill / chunk, 1)
+    own_steps = xp.where(prefill_first, burst_steps, (one_prompt_steps + burst_steps) / 2)
+    others_steps = prefill_steps - xp.min(own_steps, prefill_steps)
+
+    # The rest fall in its reply. It decodes in them if batches are mixed, and stalls if not.
+    mixed_steps = xp.where(mixed_batch, xp.min(others_steps, decode_steps), 0)
+    stalled_steps = xp.where(decode_steps > 0, others_steps, 0)
+    mixed_step_decodes = batch_size * mixed_steps / prefill_steps
+
+    prefill_step_s = prefill_step(replica, lengths, chunk, mixed_step_decodes).seconds
+    prefill_step_s = prefill_step_s * (1 + recompute_fraction)
+    if decode_step_s is None:
+        decode_step_s = decode_step(replica, lengths, batch_size).seconds
+    decode_only_s = (decode_steps - mixed_steps) * decode_step_s
+    reply_s = decode_only_s + xp.where(mixed_batch, mixed_steps, stalled_steps) * prefill_step_s
+    seconds = prefill_steps * prefill_step_s + decode_only_s
+    return Cycle(
+        seconds=seconds,
+        prefill_s=seconds - reply_s,
+        tpot_s=time_per_token_s(replica, lengths, reply_s, decode_step_s),
+        prefill_step_s=prefill_step_s,
+        decode_step_s=decode_step_s,
+        num_mixed_steps=mixed_steps,
+        mixed_step_decodes=mixed_step_decodes,
+    )
+
+
+def time_per_token_s(replica: Replica, lengths: Lengths, reply_s: float, step_s: float) -> float:
+    """TPOT. A reply of one token has none, so it is given the time that a next token would take."""
+    xp = replica.xp
+    later_tokens = xp.max(lengths.output - 1, 1)
+    return xp.where(lengths.output > 1, reply_s / later_tokens, step_s / replica.accept_length)
+
+
+def front_end_s(replica: Replica, lengths: Lengths) -> float:
+    """A server's time for HTTP, tokenising and streaming, which is part of every TTFT."""
+    coeff = replica.coefficients
+    return coeff.request_s + coeff.prompt_token_s * lengths.prompt
+
+
+def recompute_fraction(
+    replica: Replica, lengths: Lengths, *, wanted_seqs: float, cache_seqs: float
+) -> float:
+    """The prefill work that is repeated, because a full cache preempts growing requests."""
+    xp = replica.xp
+    excess_seqs = xp.min(wanted_seqs, replica.limits.max_seqs) - cache_seqs
+    fullness = xp.where(cache_seqs > 1, xp.min(xp.max(excess_seqs, 0), 1), 0)
+    output_share = lengths.output / (lengths.prompt + lengths.output)
+    return fullness * replica.coefficients.recompute_share * output_share

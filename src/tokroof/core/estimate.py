@@ -1,0 +1,75 @@
+"""What a prediction answers."""
+
+from dataclasses import dataclass, field
+
+from tokroof.core.display import Displayed
+from tokroof.core.memory import Memory
+from tokroof.core.specs.deployment import Deployment
+from tokroof.core.specs.evidence import Reference
+from tokroof.core.specs.load import Load
+from tokroof.core.specs.price import Price
+from tokroof.core.specs.setup import Setup
+
+
+@dataclass(frozen=True, slots=True)
+class Fix:
+    """A change that makes a deployment fit, as the predictor found on trying it."""
+
+    change: str
+    args: tuple[str, ...]  # the flags to add
+    user_tok_s: float
+    kv_capacity_tokens: int
+    setup: Setup = field(repr=False, compare=False)  # the whole set-up, with the change made
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate(Displayed):
+    """One replica under one load. The speeds are None where it doesn't fit."""
+
+    model: str
+    gpu: str
+    gpu_count: int
+    tp: int
+    pp: int
+    ep: int
+    engine: str
+    engine_version: str
+    weights: str
+    kv_dtype: str
+    max_context: int
+    max_seqs: int
+    token_budget: int
+    memory_fraction: float
+    input_tokens: int
+    output_tokens: int
+    context_tokens: int
+    users: int | None
+    rate: float | None
+    batch: int | None
+    fits: bool
+    memory: Memory
+    kv_capacity_tokens: int
+    kv_capacity_requests: int  # of `max_context` tokens each
+    ttft_ms: float | None = None
+    tpot_ms: float | None = None
+    user_tok_s: float | None = None  # one user's speed once the reply has begun
+    total_tok_s: float | None = None  # output tokens over wall time, for all users
+    running: float | None = None
+    queued: float | None = None
+    overloaded: bool = False
+    max_rate: float | None = None  # requests a second that it sustains, where a rate was given
+    bottleneck: str = "memory capacity"  # of decode
+    prefill_bottleneck: str | None = None
+    ranges: dict[str, tuple[float, float]] = field(default_factory=dict)  # 80%
+    basis: str | None = None  # a key of `uncertainty.BASES`
+    reference: Reference | None = None
+    usd_per_hour: float | None
+    usd_per_million_tokens: float | None = None
+    tokens_per_joule: float | None = None  # at the GPUs' rated power
+    price: Price | None
+    fixes: tuple[Fix, ...] = ()
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    deployment: Deployment = field(repr=False, compare=False)
+    load: Load = field(repr=False)
+    regime: tuple[str, ...] = field(default=(), repr=False)

@@ -1,0 +1,243 @@
+"""The time of each operation in a forward pass. docs/performance-model.md has them in words.
+
+To add an operation, write its function and list it in `OPERATIONS`. The step, the bottleneck,
+`--explain`, the charts, the simulator and the fit all follow that list.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+from tokroof.core.arithmetic import soft_max
+from tokroof.core.replica import Gpu
+
+DENSE, EXPERTS, ATTENTION = "dense matmuls", "experts", "attention"
+
+_NEVER = 1e6  # a cost that keeps a kernel from being chosen
+_FULL_PADDING_TOKENS = 8  # from this many tokens, a matmul pays for all of its padding
+_MAX_TILE_FILL = 8  # a large query group raises decode attention's rate at most this many times
+_CACHE_STREAM_CORES = 100  # `cache_streams` is stated for this many cores
+
+
+class Limit(StrEnum):
+    """What an operation waits for."""
+
+    BANDWIDTH = "memory bandwidth"
+    COMPUTE = "compute"
+    INTERCONNECT = "interconnect"
+    OVERHEAD = "overhead"
+    OFFLOAD = "CPU offload"
+    DRAFT = "draft model"
+
+
+class OpTime(NamedTuple):
+    """One operation of a step, on one GPU."""
+
+    name: str
+    bytes: float
+    flops: float
+    seconds: float
+    read_s: float = 0  # reading and computing overlap, so `seconds` is less than their sum
+    compute_s: float = 0
+    limit: Limit | None = None  # None: whichever of reading and computing is slower
+    repeats: float = 0  # how many exchanges or layers it is made of, where that explains it
+
+    @property
+    def bound(self) -> Limit:
+        return self.limit or (Limit.BANDWIDTH if self.read_s >= self.compute_s else Limit.COMPUTE)
+
+    def scaled(self, share: float) -> "OpTime":
+        """This share of the operation."""
+        return self._replace(
+            bytes=self.bytes * share,
+            flops=self.flops * share,
+            seconds=self.seconds * share,
+            read_s=self.read_s * share,
+            compute_s=self.compute_s * share,
+        )
+
+    def plus(self, other: "OpTime") -> "OpTime":
+        """This operation followed by another of its kind."""
+        return OpTime(
+            self.name,
+            self.bytes + other.bytes,
+            self.flops + other.flops,
+            self.seconds + other.seconds,
+            self.read_s + other.read_s,
+            self.compute_s + other.compute_s,
+            self.limit,
+            self.repeats + other.repeats,
+        )
+
+
+@dataclass(slots=True)
+class Batch:
+    """What one forward pass carries. The counts are means, so they needn't be whole."""
+
+    num_decodes: float  # sequences that are decoding
+    context_len: float  # their mean length
+    num_decode_tokens: float  # one for each, and any draft tokens to verify
+    num_prefills: float  # prompts, or shares of one
+    num_prefill_tokens: float
+    prefill_start: float  # those tokens lie evenly over `prefill_len` positions from here
+    prefill_len: float
+    num_tokens: float
+    num_logits: float  # tokens that go through the output head
+
+
+def dense_matmuls(gpu: Gpu, batch: Batch) -> OpTime:
+    """The weights that every token runs through are read once, whatever the batch."""
+    xp, work, coeff, tokens = gpu.xp, gpu.work, gpu.coefficients, batch.num_tokens
+    # Tiles are padded, though the vendors' libraries mostly give a lone token a kernel of its own.
+    padded_share = (
+        (tokens - 1) / (_FULL_PADDING_TOKENS - 1)
+        + gpu.limits.max_vector_tokens
+        + coeff.lone_padding
+    )
+    padded_tokens = tokens + coeff.ramp_tokens * xp.min(padded_share, 1)
+    tiled_s = padded_tokens * _tiled_flop_s(gpu, gpu.peaks.dense_speedup) + _unpack_s(gpu)
+    compute_s = work.dense_flops * xp.min(tiled_s, tokens * _vector_flop_s(gpu, tokens))
+    read_s = work.dense_bytes / gpu.bandwidth_bytes_s
+    # At its power limit, a card can't read and compute at full rate together.
+    knee = 1 + gpu.peaks.sustained_share * (coeff.knee - 1)
+    seconds = soft_max(read_s, compute_s, knee)
+    return OpTime(DENSE, work.dense_bytes, tokens * work.dense_flops, seconds, read_s, compute_s)
+
+
+def _tiled_flop_s(gpu: Gpu, speedup: float) -> float:
+    """Seconds a FLOP in a tiled matmul, with the shaders' work on quantised weights."""
+    return 1 / (gpu.matmul_flops * speedup) + gpu.coefficients.shader_work / gpu.peaks.shader_flops
+
+
+def _vector_flop_s(gpu: Gpu, tokens: float) -> float:
+    """Seconds a FLOP in a matrix-vector kernel, which takes a few tokens on the shaders."""
+    is_small = tokens < gpu.limits.max_vector_tokens + 0.5
+    return (
+        gpu.xp.where(is_small, 1 / gpu.coefficients.vector_share, _NEVER) / gpu.peaks.shader_flops
+    )
+
+
+def _unpack_s(gpu: Gpu) -> float:
+    """Seconds to widen half a parameter, which stands for one FLOP of one token."""
+    return gpu.coefficients.unpack_bytes / (2 * gpu.bandwidth_bytes_s)
+
+
+def routed_experts(gpu: Gpu, batch: Batch) -> OpTime | None:
+    """A step reads only the experts that its tokens are routed to."""
+    xp, work, coeff, tokens = gpu.xp, gpu.work, gpu.coefficients, batch.num_tokens
+    if not xp.any(work.num_expert_layers):
+        return None
+    miss_chance = 1 - work.experts_per_token / work.num_experts
+    num_hit = work.num_experts * (1 - miss_chance**tokens**coeff.routing_exponent)
+    routed_tokens = tokens * work.experts_per_token
+
+    busiest_gpu = 1 + coeff.expert_imbalance * ((work.ep - 1) / num_hit) ** 0.5
+    narrow_shards = 1 + coeff.narrow_columns / work.expert_width
+    slowdown = busiest_gpu * narrow_shards
+
+    size = num_hit * work.expert_bytes
+    read_s = slowdown * size / (gpu.bandwidth_bytes_s * coeff.expert_bandwidth_share)
+    padded_tokens = routed_tokens + num_hit * coeff.expert_ramp_tokens
+    flop_s = _tiled_flop_s(gpu, gpu.peaks.expert_speedup) / coeff.expert_matmul_share
+    tiled_s = padded_tokens * flop_s + num_hit * _unpack_s(gpu)
+    vector_s = routed_tokens * _vector_flop_s(gpu, tokens)
+    compute_s = slowdown * work.expert_flops * xp.min(tiled_s, vector_s)
+    seconds = soft_max(read_s, compute_s, coeff.knee)
+    return OpTime(EXPERTS, size, routed_tokens * work.expert_flops, seconds, read_s, compute_s)
+
+
+def output_head(gpu: Gpu, batch: Batch) -> OpTime:
+    """Logits are computed only for the tokens that are sampled."""
+    size = gpu.xp.min(batch.num_logits, 1) * gpu.work.head_bytes
+    flops = batch.num_logits * gpu.work.head_flops
+    read_s = size / gpu.bandwidth_bytes_s
+    compute_s = flops / (gpu.matmul_flops * gpu.peaks.head_speedup)
+    seconds = soft_max(read_s, compute_s, gpu.coefficients.knee)
+    return OpTime("output head", size, flops, seconds, read_s, compute_s)
+
+
+def attention(gpu: Gpu, batch: Batch) -> OpTime:
+    """The decodes' attention, then the prefills'."""
+    if not gpu.xp.any(batch.num_prefill_tokens):
+        return _decode_attention(gpu, batch)
+    return _decode_attention(gpu, batch).plus(_prefill_attention(gpu, batch))
+
+
+def _decode_attention(gpu: Gpu, batch: Batch) -> OpTime:
+    """Each sequence reads its whole KV cache."""
+    xp, work, peaks, coeff = gpu.xp, gpu.work.attention, gpu.peaks, gpu.coefficients
+    context_len = batch.context_len
+    window_len = xp.min(context_len, work.window)
+    sequence_bytes = work.full_token_bytes * context_len + work.window_token_bytes * window_len
+    token_flops = work.full_pair_flops * context_len + work.window_pair_flops * window_len
+    size = batch.num_decodes * sequence_bytes
+    flops = batch.num_decode_tokens * work.decode_absorb_ratio * token_flops
+
+    # A few sequences with a few KV heads leave cores idle.
+    num_streams = xp.max(batch.num_decodes, 1) * work.kv_heads
+    idle = coeff.cache_streams * peaks.cores / (_CACHE_STREAM_CORES * num_streams)
+    read_s = size * (1 + idle) / (peaks.bandwidth_bytes_s * coeff.cache_bandwidth_share)
+    # The query heads of one KV head are padded to a tile, so a large group wastes less.
+    tile_fill = xp.min(xp.max(work.query_group / coeff.padded_group, 1), _MAX_TILE_FILL)
+    compute_s = flops / (peaks.half_flops * xp.min(coeff.decode_attention_share * tile_fill, 1))
+    seconds = soft_max(read_s, compute_s, coeff.knee)
+    return OpTime(ATTENTION, size, flops, seconds, read_s, compute_s)
+
+
+def _prefill_attention(gpu: Gpu, batch: Batch) -> OpTime:
+    """Each prompt token attends to those before it, and recurrent layers scan the prompt."""
+    xp, work, peaks, coeff = gpu.xp, gpu.work.attention, gpu.peaks, gpu.coefficients
+    start, length, tokens = batch.prefill_start, batch.prefill_len, batch.num_prefill_tokens
+    end = start + length
+    # In a window layer, the keys that a token sees grow up to this position and no further.
+    full_at = xp.min(xp.max(work.window, start), end)
+    window_keys = ((full_at**2 - start**2) / 2 + work.window * (end - full_at)) / length
+    full_keys = start + length / 2
+    flops = tokens * (work.full_pair_flops * full_keys + work.window_pair_flops * window_keys)
+    cached = work.full_token_bytes * start + work.window_token_bytes * xp.min(start, work.window)
+    size = batch.num_prefills * cached
+
+    score_bytes = coeff.score_bytes * flops / work.head_pair_flops  # 0 with flash attention
+    traffic = size / coeff.cache_bandwidth_share + score_bytes / coeff.bandwidth_share
+    read_s = traffic / peaks.bandwidth_bytes_s
+    attention_flops = gpu.sustained_flops * coeff.prefill_attention_share
+    scan_s = tokens * gpu.work.state_bytes * coeff.scan_flops / peaks.shader_flops
+    compute_s = flops * work.prefill_absorb_ratio / attention_flops + scan_s
+    return OpTime(ATTENTION, size, flops, read_s + compute_s, read_s, compute_s)
+
+
+def activations(gpu: Gpu, batch: Batch) -> OpTime:
+    """Norms, residuals, activation functions and recurrent states only move memory."""
+    work, coeff = gpu.work, gpu.coefficients
+    token_bytes = coeff.activation_passes * work.activation_bytes * batch.num_tokens
+    state_bytes = coeff.state_passes * work.state_bytes * (batch.num_decodes + batch.num_prefills)
+    size = token_bytes + state_bytes
+    seconds = size / gpu.bandwidth_bytes_s
+    return OpTime("activations", size, 0, seconds, seconds, 0, Limit.BANDWIDTH)
+
+
+def collectives(gpu: Gpu, batch: Batch) -> OpTime | None:
+    """Tensor parallelism all-reduces after every block, and each stage sends to the next."""
+    work, coeff = gpu.work, gpu.coefficients
+    num_all_reduces = (work.tp > 1) * work.num_blocks
+    num_exchanges = num_all_reduces + work.num_pipeline_sends
+    if not gpu.xp.any(num_exchanges):
+        return None
+    payload_bytes = batch.num_tokens * work.hidden_bytes
+    pair_s = coeff.link_latency_s + payload_bytes / (gpu.peaks.link_bytes_s * coeff.link_share)
+    all_reduce_s = pair_s * (work.tp / 2) ** coeff.link_exponent
+    seconds = num_all_reduces * all_reduce_s + work.num_pipeline_sends * pair_s
+    size = num_exchanges * payload_bytes
+    return OpTime("collectives", size, 0, seconds, 0, 0, Limit.INTERCONNECT, num_exchanges)
+
+
+# An operation returns None where the model or the layout doesn't have it.
+OPERATIONS: tuple[Callable[[Gpu, Batch], OpTime | None], ...] = (
+    dense_matmuls,
+    routed_experts,
+    output_head,
+    attention,
+    activations,
+    collectives,
+)

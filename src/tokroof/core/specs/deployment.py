@@ -1,0 +1,119 @@
+"""One replica of a model, with nothing left to a default. engines/resolve.py makes it."""
+
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
+
+from tokroof.core.specs.coefficients import Coefficients
+from tokroof.core.specs.device import Device
+from tokroof.core.specs.engine import Engine
+from tokroof.core.specs.evidence import Evidence
+from tokroof.core.specs.formats import CacheFormat, WeightFormat
+from tokroof.core.specs.marks import PER_GPU, Factor
+from tokroof.core.specs.model import Model, WeightBytes
+from tokroof.core.specs.profile import ProfileSpec
+from tokroof.core.specs.setup import Setup
+
+NODE_GPUS = 8
+
+
+class Layout(NamedTuple):
+    """Tensor, pipeline and expert parallelism. Experts are spread over the tensor group."""
+
+    tp: int = 1
+    pp: int = 1
+    ep: int = 1
+
+    @property
+    def gpus(self) -> int:
+        return self.tp * self.pp
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Peaks:
+    """One GPU's datasheet rates, for the arithmetic that the engine uses."""
+
+    bandwidth_bytes_s: Annotated[float, Factor.BANDWIDTH, PER_GPU]
+    cores: Annotated[float, Factor.BANDWIDTH, PER_GPU]
+    half_flops: Annotated[float, Factor.COMPUTE, PER_GPU]
+    shader_flops: Annotated[float, Factor.COMPUTE, PER_GPU]
+    # The share of `half_flops` that a large matmul reaches at the card's power limit.
+    sustained_share: Annotated[float, Factor.COMPUTE]
+    # The peak in the weights' format over `half_flops`.
+    dense_speedup: Annotated[float, Factor.PRECISION]
+    expert_speedup: Annotated[float, Factor.PRECISION]
+    head_speedup: Annotated[float, Factor.PRECISION]
+    link_bytes_s: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Offload:
+    """The weights that stay in system memory, and the rates of the CPU that holds them."""
+
+    layer_share: float  # of the layers' dense weights and KV cache
+    expert_share: float  # of the routed experts
+    bandwidth_bytes_s: float
+    flops: float
+    link_bytes_s: float  # between the CPU and the GPU
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Stage:
+    """Some consecutive layers, and the tensor-parallel group of GPUs that runs them."""
+
+    device: Device
+    peaks: Peaks
+    layers: int
+    tp: int
+    ep: int
+    offload: Offload | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Speculation:
+    """A draft that proposes `tokens` a step, each accepted with this probability."""
+
+    draft: "Deployment"
+    tokens: int
+    acceptance: float
+
+    @property
+    def accept_length(self) -> float:
+        """The mean tokens that a step yields, the certain one included."""
+        return sum(self.acceptance**position for position in range(self.tokens + 1))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Deployment:
+    """One replica. It compares by identity, so that caching on it is cheap."""
+
+    model: Model
+    setup: Setup
+    engine: Engine
+    backend: str
+    device: Device
+    layout: Layout
+    stages: tuple[Stage, ...]  # in pipeline order; the first is the fullest
+    weights: WeightFormat
+    stored: WeightBytes
+    cache: CacheFormat
+    flash_attention: bool
+    speculation: Speculation | None
+    host: Device | None  # the CPU that runs offloaded layers
+    tags: frozenset[str]  # they chose the coefficients
+    coefficients: Coefficients
+    profile: ProfileSpec | None
+    evidence: Evidence
+    notes: tuple[str, ...]  # the defaults that were taken
+    warnings: tuple[str, ...]
+    unchecked: tuple[str, ...]  # features in use that no measurement has checked
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether the profile was fitted to this very deployment, so that its ranges hold."""
+        profile = self.profile
+        return (
+            profile is not None
+            and profile.weights.lower() in ("", self.weights.name.lower())
+            and profile.model.lower() == self.model.name.lower()
+            and profile.gpu_count == self.layout.gpus
+        )

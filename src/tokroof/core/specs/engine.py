@@ -1,0 +1,115 @@
+"""What the predictor needs to know of a serving engine."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tokroof.core.specs.device import Device
+from tokroof.core.specs.model import WeightBytes
+from tokroof.units import GIB, MIB
+
+_WIDE_TP = 4
+
+
+class Tier(NamedTuple):
+    """An engine's defaults for GPUs with at least `from_gib` of memory."""
+
+    from_gib: int
+    token_budget: int
+    max_seqs: int
+    graph_seqs: int
+    wide_graph_seqs: int = 0  # from TP 4, where it is larger
+
+    def max_graph_seqs(self, tp: int) -> int:
+        """The most sequences in a decode step that has a CUDA graph."""
+        return max(self.graph_seqs, self.wide_graph_seqs if tp >= _WIDE_TP else 0)
+
+
+class Footprint(NamedTuple):
+    """One GPU's memory before the KV cache is allocated."""
+
+    total_bytes: float
+    weight_bytes: float
+    activation_bytes: float  # at the peak of a step
+    resident_bytes: float  # driver context, CUDA graphs and buffers
+
+    @property
+    def free_bytes(self) -> float:
+        return self.total_bytes - self.weight_bytes - self.activation_bytes - self.resident_bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    """One version of one engine. The fields come from data/engines.toml.
+
+    The methods are the usual memory rule. An engine's module overrides those that differ.
+    """
+
+    name: str
+    title: str
+    version: str
+    known_version: bool  # False for a version that we can't place, such as a fork's
+    is_current: bool
+    tags: tuple[str, ...]  # they choose the constants of data/constants.toml
+
+    # Scheduling
+    tiers: tuple[Tier, ...]
+    is_server: bool = False  # built for many users, with tensor parallelism and a paged cache
+    in_process_batch: bool = False  # its benchmark prefills a whole batch first, with no server
+    mixed_batch: bool  # prefills share a step with decodes; otherwise they run first and alone
+    chunked_prefill: bool  # a prompt may be split over steps
+    chunked_prefill_above: float = math.inf  # a longer context turns on both of those
+    preempts: bool = False  # it reserves no cache for replies, and preempts when it runs out
+
+    # Kernels
+    own_kernels: bool = False  # the other engines call the GPU vendor's libraries
+    flash_attention: bool = True
+    max_graph_tokens: int = 0  # the largest step with a prefill that has a CUDA graph
+    max_vector_tokens: int = 0  # steps up to this size may use matrix-vector kernels
+
+    # Memory
+    memory_fraction: float = 1.0
+    margin_mib: int = 0  # left free by default
+    block_tokens: int
+    stores_only_window: bool  # sliding-window layers drop the tokens that they no longer read
+    fp32_state: bool = False  # recurrent states are always 32-bit
+
+    def tier(self, device: Device) -> Tier:
+        """The default limits on this device."""
+        gib = (device.usable_bytes or 0) / GIB
+        return next(tier for tier in reversed(self.tiers) if gib >= tier.from_gib)
+
+    def unchunked_budget(self, default: int, prompt_tokens: int, max_context: int) -> int:
+        """The default token budget where a step must hold a whole prompt."""
+        return max(default, prompt_tokens)
+
+    def peak_step_tokens(self, token_budget: int, batch_tokens: int, prompt_tokens: int) -> int:
+        """The step that activations are reserved for. `batch_tokens` is a full batch's length."""
+        return token_budget if self.is_server else min(token_budget, batch_tokens)
+
+    def logit_rows(self, step_tokens: int, max_seqs: int) -> int:
+        """How many tokens of a step have logits."""
+        return min(max_seqs, step_tokens)
+
+    def stage_weight_bytes(
+        self, stored: WeightBytes, device: Device, *, pp: int, layer_share: float
+    ) -> float:
+        """The weights on the fullest pipeline stage, which has this share of the layers."""
+        first_stage, last_stage = stored.lookup + stored.towers, stored.head
+        ends = first_stage + last_stage if pp == 1 else max(first_stage, last_stage)
+        return (stored.dense + stored.experts) * layer_share + ends
+
+    def default_memory_fraction(
+        self, device: Device, footprint: Footprint, *, token_budget: int, tp: int, pp: int
+    ) -> float:
+        """The share of memory that the engine takes when none is given."""
+        return max(self.memory_fraction - self.margin_mib * MIB / footprint.total_bytes, 0)
+
+    def kv_cache_bytes(self, footprint: Footprint, memory_fraction: float) -> float:
+        """What is left for the KV cache. The fraction is of the GPU's total."""
+        return footprint.free_bytes - (1 - memory_fraction) * footprint.total_bytes
+
+    @property
+    def larger_fraction_hint(self) -> str:
+        """What else it takes to raise the memory fraction, to follow a sentence that says so."""
+        return ""

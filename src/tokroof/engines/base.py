@@ -1,0 +1,119 @@
+"""What an engine's module may override, and what holds where it doesn't."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from tokroof.core.estimate import Estimate
+from tokroof.core.specs.device import Device
+from tokroof.core.specs.engine import Engine
+from tokroof.core.specs.formats import CacheFormat, WeightFormat
+from tokroof.core.specs.model import Model
+from tokroof.core.specs.setup import Setup
+from tokroof.errors import UnsupportedError
+from tokroof.inputs.formats import cache_format, weight_format
+
+NO_BACKEND = "it has no back end for it"
+
+
+@dataclass
+class Remarks:
+    """What the user is told about a deployment: the defaults taken, and the doubts."""
+
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Command:
+    """A launch command before its flags are spelled."""
+
+    program: list[str]  # with any environment variables and positional arguments
+    settings: dict[str, object]  # by key of `FLAGS`. None and False are left out; True has no value
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineRules(Engine):
+    """`Engine`, with what it refuses, the formats that it chooses and the flags that start it."""
+
+    # The engine's flag for each setting, in the order in which a command gives them. A setting
+    # that is also one of our options has that option's name.
+    FLAGS: ClassVar[Mapping[str, str]] = {}
+
+    quantised_formats: tuple[str, ...]  # the weights worth suggesting, widest first
+    quantised_caches: tuple[str, ...] = ()  # likewise
+    own_family: str | None = None  # the family of quantised formats that it insists on
+    foreign_families: tuple[str, ...] = ("mlx",)  # those that it can't load
+    other_backends: tuple[str, ...] = ()  # that it has besides the GPU vendor's own
+    offloads: bool = False  # it can keep layers or experts on the CPU
+    least_capability: float = 0  # of an NVIDIA GPU
+    least_capability_for_quantised_cache: float = 0
+    has_weight_only_fallback: bool = True  # for FP8 and FP4 on GPUs without that arithmetic
+    unlisted_on_blackwell: str = "int8"  # a family of formats for which it lists no kernel there
+
+    @classmethod
+    def own_version(cls, name: str, version: str | None) -> str | None:
+        """The engine's version, given the one of the program that the user calls `name`."""
+        return version
+
+    def usual_format(self, bits: int) -> str:
+        """The usual weights of this many whole bits: 8 or 4."""
+        return next(
+            name for name in self.quantised_formats if int(weight_format(name).bits) <= bits
+        )
+
+    def obstacle(self, device: Device) -> str | None:
+        """Why it doesn't run on this device, if it doesn't."""
+        if device.vendor == "Apple" or device.architecture == "RDNA 2":
+            return NO_BACKEND
+        if is_older(device, self.least_capability):
+            needed = self.least_capability
+            return f"it needs compute capability {needed}, and this is {device.capability}"
+        return None
+
+    @property
+    def alternative(self) -> str:
+        """What to do on a device where it doesn't run."""
+        return "Use --engine llamacpp"
+
+    def refuse(self, what: str, *, fix: str, option: str, remarks: Remarks) -> None:
+        """A fork may have added the kernels, so for an unknown version this is only a warning."""
+        if self.known_version:
+            raise UnsupportedError(f"{self.title} can't {what}. {fix}.", field=option)
+        remarks.warnings.append(f"Released {self.title} can't {what}; assumed that this build can.")
+
+    def remark_on_setup(self, model: Model, setup: Setup, remarks: Remarks) -> None:
+        """Say whatever its users should know about how it was asked for."""
+
+    def default_cache(
+        self, device: Device, model: Model, weights: WeightFormat, remarks: Remarks
+    ) -> CacheFormat:
+        """The cache type, where neither the user nor the checkpoint names one."""
+        if weights.family == "float":
+            return cache_format(weights.name)
+        keeps_bf16 = self.is_server and device.bf16 and model.weights != "fp16"
+        return cache_format("bf16" if keeps_bf16 else "fp16")
+
+    def uses_flash_attention(self, asked: bool | None, cache: CacheFormat) -> bool:
+        return self.flash_attention if asked is None else asked
+
+    def matmul_peak(self, device: Device, weights: WeightFormat, backend: str) -> float | None:
+        """The peak rate of the arithmetic that it uses for a format. None is the 16-bit peak."""
+        if weights.bits == 32:
+            return device.fp32_flops
+        return weights.native_flops(device) if self.is_server else None
+
+    def tags_on(self, device: Device) -> set[str]:
+        """Its tags on this device."""
+        return set(self.tags)
+
+    def command(self, estimate: Estimate, notes: list[str]) -> Command:
+        """What starts this replica. `notes` takes what the user must do first."""
+        raise UnsupportedError(
+            f"There is no launch command for {self.title}; choose another engine.", field="engine"
+        )
+
+
+def is_older(device: Device, capability: float) -> bool:
+    """Whether it is an NVIDIA GPU of less than this compute capability."""
+    return device.capability is not None and device.capability < capability

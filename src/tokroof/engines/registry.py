@@ -1,0 +1,50 @@
+"""Finding an engine's rules by its name, and choosing an engine where none is named."""
+
+import functools
+import importlib
+
+from tokroof.core.specs.deployment import Deployment
+from tokroof.core.specs.device import Device
+from tokroof.core.specs.formats import WeightFormat
+from tokroof.core.specs.model import Model
+from tokroof.core.specs.setup import Setup
+from tokroof.engines.base import EngineRules
+from tokroof.inputs.engine_table import engine_fields, engine_name
+from tokroof.inputs.formats import weight_format
+
+# The engines that tokroof assumes or suggests.
+USUAL_SERVER = "vllm"
+USUAL_LOCAL = "llamacpp"
+PLAIN_PYTORCH = "transformers"
+_ENGINE_OF_FAMILY = {"gguf": USUAL_LOCAL, "mlx": "mlx"}
+
+
+@functools.lru_cache(maxsize=256)
+def find_engine(name: str, version: str | None = None, date: str | None = None) -> EngineRules:
+    """The rules of one version. They are the `Rules` class of the module with the engine's name."""
+    canonical = engine_name(name)
+    rules: type[EngineRules] = importlib.import_module(f"tokroof.engines.{canonical}").Rules
+    return rules(**engine_fields(canonical, rules.own_version(name, version), date))
+
+
+def rules_of(deployment: Deployment) -> EngineRules:
+    """A deployment's engine, with the rules that the core has no use for."""
+    assert isinstance(deployment.engine, EngineRules)  # `resolve` makes every deployment
+    return deployment.engine
+
+
+def default_engine(device: Device, weights: WeightFormat) -> str:
+    """The usual server, unless the format or the device calls for another engine."""
+    if weights.family in _ENGINE_OF_FAMILY:
+        return _ENGINE_OF_FAMILY[weights.family]
+    is_unusual = device.kind == "cpu" or device.architecture == "Xe-HPG"
+    return USUAL_LOCAL if is_unusual or find_engine(USUAL_SERVER).obstacle(device) else USUAL_SERVER
+
+
+def choose_engine(model: Model, device: Device, setup: Setup, weights: str | None) -> EngineRules:
+    """The engine that was asked for, or the usual one for these weights on this device."""
+    if setup.cpu_layers or setup.cpu_experts or (model.gguf and not weights):
+        usual = USUAL_LOCAL
+    else:
+        usual = default_engine(device, weight_format(weights or model.weights))
+    return find_engine(setup.engine or usual, setup.engine_version, setup.engine_date)

@@ -1,0 +1,105 @@
+"""A replica's pipeline stages: their layers, their GPUs' peak rates, and what is offloaded."""
+
+import functools
+import math
+import statistics
+
+from tokroof.core.specs.deployment import NODE_GPUS, Layout, Offload, Peaks, Stage
+from tokroof.core.specs.device import Device
+from tokroof.core.specs.formats import WeightFormat
+from tokroof.core.specs.model import Model
+from tokroof.core.specs.setup import Setup
+from tokroof.engines.base import EngineRules
+from tokroof.inputs.formats import weight_format
+from tokroof.inputs.hardware.catalog import all_devices
+
+PCIE_BYTES_S = 31.5e9  # PCIe 4.0 x16
+_FASTEST_HOST_LINK_BYTES_S = 2 * PCIE_BYTES_S  # PCIe 5.0 x16
+_NETWORK_BYTES_S = 50e9  # one 400 Gb/s port for each GPU, between servers
+_DESKTOP_NETWORK_BYTES_S = 10e9  # Thunderbolt 5, between machines that have no GPU link
+
+# For a device whose datasheet doesn't say.
+_TYPICAL_SUSTAINED_SHARE = 0.8
+_TYPICAL_CORE_BYTES_S = 20e9
+_TYPICAL_TENSOR_CORE_SPEEDUP = 4  # 16-bit matmuls, over the shaders' FP32 rate
+
+
+def split_into_stages(
+    model: Model, device: Device, layout: Layout, peaks: Peaks, offload: Offload | None
+) -> tuple[Stage, ...]:
+    """The layers are shared out evenly, and the first stages take any that are left over."""
+    layers, left_over = divmod(model.layers, layout.pp)
+    return tuple(
+        Stage(
+            device=device,
+            peaks=peaks,
+            layers=layers + 1 if index < left_over else layers,
+            tp=layout.tp,
+            ep=layout.ep,
+            offload=offload,
+        )
+        for index in range(layout.pp)
+    )
+
+
+def choose_peaks(
+    engine: EngineRules, device: Device, model: Model, weights: WeightFormat, backend: str, tp: int
+) -> Peaks:
+    """The device's rates for this engine and format."""
+
+    def speedup(format_name: str) -> float:
+        peak = engine.matmul_peak(device, weight_format(format_name), backend)
+        return (peak or device.half_flops) / device.half_flops
+
+    # A checkpoint that is named for its experts' format keeps the rest in 16 bits, unless in GGUF.
+    only_experts = model.fixed_expert_format == weights.name and engine.own_family != "gguf"
+    dense_speedup = speedup("bf16" if only_experts else weights.name)
+    tensor_core_speedup = _TYPICAL_TENSOR_CORE_SPEEDUP if device.matrix_units else 1
+    return Peaks(
+        bandwidth_bytes_s=device.bandwidth_bytes_s,
+        cores=device.cores or device.bandwidth_bytes_s / _TYPICAL_CORE_BYTES_S,
+        half_flops=device.half_flops,
+        shader_flops=device.fp32_flops or device.half_flops / tensor_core_speedup,
+        sustained_share=sustained_share(device),
+        dense_speedup=dense_speedup,
+        expert_speedup=speedup(model.fixed_expert_format or weights.name),
+        head_speedup=1 if engine.is_server else dense_speedup,
+        link_bytes_s=_link_bytes_s(device, tp),
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def sustained_share(device: Device) -> float:
+    """The measured share of its matmul peak, or that of the relatives nearest in FLOPs a watt."""
+    if device.matmul_share:
+        return min(device.matmul_share, 1)
+    distances = {
+        other: abs(math.log(other.half_flops / other.tdp_w * device.tdp_w / device.half_flops))
+        for other in all_devices()
+        if other.architecture == device.architecture and other.matrix_units == device.matrix_units
+        if other.matmul_share and other.tdp_w and device.tdp_w
+    }
+    shares = [sustained_share(other) for other in sorted(distances, key=distances.__getitem__)[:2]]
+    return statistics.fmean(shares) if shares else _TYPICAL_SUSTAINED_SHARE
+
+
+def _link_bytes_s(device: Device, tp: int) -> float:
+    if device.link == "none":
+        return _DESKTOP_NETWORK_BYTES_S
+    rate = device.link_bytes_s or PCIE_BYTES_S
+    if tp > NODE_GPUS:
+        return min(rate, _NETWORK_BYTES_S)
+    # In a mesh each of the 7 peers has a link of its own, so small groups use few of them.
+    return rate * tp / (2 * (NODE_GPUS - 1)) if device.mesh else rate
+
+
+def count_offload(model: Model, device: Device, setup: Setup, host: Device) -> Offload:
+    """What stays with the CPU."""
+    layer_share = setup.cpu_layers / model.layers
+    return Offload(
+        layer_share=layer_share,
+        expert_share=max(layer_share, setup.cpu_experts / max(model.expert_layers, 1)),
+        bandwidth_bytes_s=host.bandwidth_bytes_s,
+        flops=host.half_flops,
+        link_bytes_s=min(device.link_bytes_s or PCIE_BYTES_S, _FASTEST_HOST_LINK_BYTES_S),
+    )

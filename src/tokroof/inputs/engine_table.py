@@ -1,0 +1,79 @@
+"""Reading data/engines.toml: the engines' names, and the rules of each version."""
+
+import functools
+import re
+import tomllib
+from typing import Any
+
+from tokroof.core.specs.engine import Tier
+from tokroof.errors import InputError, did_you_mean
+from tokroof.inputs.files import DATA
+
+_MID_YEAR = 7
+# These keys place a version. Every other key is a field of the engine.
+_BOOKKEEPING = {"aliases", "current", "versions", "generations", "since", "date"}
+
+
+@functools.cache
+def _engines() -> dict[str, dict[str, Any]]:
+    return tomllib.loads((DATA / "engines.toml").read_text(encoding="utf-8"))
+
+
+def engine_names() -> tuple[str, ...]:
+    """The engines, by their canonical names."""
+    return tuple(_engines())
+
+
+def engine_name(text: str) -> str:
+    """The canonical name for any spelling or alias."""
+    key = re.sub(r"[\W_]+", "", text.lower())
+    for name, facts in _engines().items():
+        if key == name or key in facts.get("aliases", ()):
+            return name
+    raise InputError(
+        f"No engine {text!r}.{did_you_mean(key, engine_names())} "
+        f"Choose from {', '.join(engine_names())} or ollama.",
+        field="engine",
+    )
+
+
+def _read_version(text: str, low: list[int], high: list[int]) -> list[int] | None:
+    """A build number such as b7423, or a major and minor version. None if it is out of range."""
+    pattern = r"b?(\d{3,5})(?:-\w+)?$" if len(low) == 1 else r"v?(\d{1,4})(?:\.(\d{1,4})|$)"
+    match = re.match(pattern, text.strip().lower())
+    number = [int(part or 0) for part in match.groups()] if match else []
+    return number if low <= number <= high else None
+
+
+def _month(date: str) -> str:
+    """YYYY-MM. A bare year stands for its middle."""
+    match = re.match(r"(\d{4})(?:[-/.](\d{1,2}))?", date.strip())
+    if not match:
+        raise InputError(f"The date {date!r} can't be read; write it as 2026-03.", field="date")
+    return f"{match[1]}-{int(match[2] or _MID_YEAR):02d}"
+
+
+def engine_fields(name: str, version: str | None, date: str | None) -> dict[str, Any]:
+    """The rules of the generation that the version names, or else the date's, or else today's."""
+    facts = _engines()[name]
+    generations = facts["generations"]
+    number = _read_version(version, *facts["versions"]) if version else None
+    if number:
+        reached = [each for each in generations if each["since"] <= number]
+    else:
+        reached = [each for each in generations if not date or each["date"] <= _month(date)]
+    rules = dict(facts)
+    for generation in reached or generations[:1]:
+        rules |= generation
+    fields = {
+        key: tuple(value) if isinstance(value, list) else value
+        for key, value in rules.items()
+        if key not in _BOOKKEEPING
+    }
+    return fields | {
+        "name": name,
+        "version": version or (f"of {date}" if date else facts["current"]),
+        "known_version": bool(number or not version),
+        "is_current": len(reached) == len(generations),
+        "tiers": tuple(Tier(*tier) for tier in rules["tiers"]),
+    }
