@@ -1,6 +1,8 @@
 import os
 import random
 import stat
+import subprocess
+import sys
 
 import pytest
 
@@ -24,6 +26,21 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files")
 )
 def test_text_in_any_common_encoding(encoding, end):
     assert decode(TEXT.replace("\n", end).encode(encoding), "f") == TEXT
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("label", ["Café RTX™", "€", "São Paulo", "charset=cp1252 é"])
+def test_symbols_in_a_short_file_are_not_garbled(label, encoding):
+    text = "gpu;price;provider\n" + f"t4;1,5;{label}\n" * 3
+    assert decode(text.encode(encoding), "f") == text
+
+
+def test_an_estimate_of_a_built_in_model_imports_no_file_reader():
+    code = (
+        "import sys, tokroof; tokroof.estimate('llama-3.1-8b', 'h100');"
+        "assert not {'charset_normalizer', 'dateutil'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_a_doubled_byte_order_mark_goes():

@@ -30,10 +30,23 @@ def test_one_table_saved_in_many_ways(text):
 
 @pytest.mark.parametrize(
     ("cell", "value"),
-    [("1,234.5", 1234.5), ("1.234,5", 1234.5), ("1 234,5", 1234.5), ("1'234", 1234), ("$2", 2),
-     ("1,234,567", 1234567), ("1,23,456.5", 123456.5), ("0,125", 0.125), ("2.397", 2.397),
-     ("\u22123", -3), ("\uff13\uff0e\uff15", 3.5), ("1e3", 1000), ("N/A", None), ("", None)],
-)  # fmt: skip
+    [
+        ("1,234.5", 1234.5),
+        ("1.234,5", 1234.5),
+        ("1 234,5", 1234.5),
+        ("1'234", 1234),
+        ("$2", 2),
+        ("1,234,567", 1234567),
+        ("1,23,456.5", 123456.5),
+        ("0,125", 0.125),
+        ("2.397", 2.397),
+        ("\u22123", -3),
+        ("\uff13\uff0e\uff15", 3.5),
+        ("1e3", 1000),
+        ("N/A", None),
+        ("", None),
+    ],
+)
 def test_numbers(cell, value):
     assert rows(f"a;b\nx;{cell}")[0].number("b") == value
 
@@ -60,17 +73,36 @@ def test_a_list_a_version_or_a_date_does_not_set_the_decimal_mark():
 
 @pytest.mark.parametrize(
     "cell",
-    ["2026-05-24", "2026/5/24", "2026-05-24T10:00:00Z", "24.05.2026", "24/05/26", "5/24/2026 0:00",
-     "20260524", "46166", "24 May 2026", "May 24, 2026", "24-May-26"],
-)  # fmt: skip
+    [
+        "2026-05-24",
+        "2026/5/24",
+        "2026-05-24T10:00:00Z",
+        "24.05.2026",
+        "24/05/26",
+        "5/24/2026 0:00",
+        "20260524",
+        "46166",
+        "24 May 2026",
+        "May 24, 2026",
+        "24-May-26",
+        "24. May 2026",
+        "May. 24, 2026",
+        "Sunday, May 24th, 2026",
+    ],
+)
 def test_dates(cell):
     assert rows(f"a;b\nx;{cell}")[0].date("b") == date(2026, 5, 24)
+
+
+@pytest.mark.parametrize("cell", ["20260504", "4 May 2026", "May 4, 2026", "04-May-26"])
+def test_a_day_under_13_is_not_taken_for_the_month(cell):
+    assert rows(f"a;b\nx;{cell}")[0].date("b") == date(2026, 5, 4)
 
 
 def test_day_or_month_first_is_told_by_the_column_or_refused():
     assert rows("a,b\nx,01/02/2026\nx,13/02/2026")[0].date("b") == date(2026, 2, 1)
     assert rows("a,b\nx,01/02/2026\nx,02/13/2026")[0].date("b") == date(2026, 1, 2)
-    for cell in ("01/02/2026", "2026-02-30", "soon"):
+    for cell in ("01/02/2026", "01 02 2026", "Mon 01/02/2026", "May 2026", "2026-02-30", "soon"):
         with pytest.raises(InputError, match="YYYY-MM-DD"):
             rows(f"a,b\nx,{cell}")[0].date("b")
 

@@ -98,7 +98,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(read, text):
         (with_times("23:59:58", "00:00:01"), "midnight"),
         (with_times(0, 1e300), "10 years"),
         ('{"time": 0, "input": 1, "output": 1}\n\n{"time": 1, "inp', "line 3: not valid JSON"),
-        ('{"time": 0, "input": 1, "output": 1}\n7', "line 2: it is no JSON object"),
+        ('{"time": 0, "input": 1, "output": 1}\n7', "line 2: it is not a JSON object"),
         ('{"time": NaN, "input": 1, "output": 1}', "line 1: time is 'nan'"),
         ('{"time": 0, "input": 1, "output": 1, "hash_ids": 3}', "line 1: hash_ids"),
         pytest.param('{"a":' * 100_000, "line 1: not valid JSON", id="nested"),

@@ -1,6 +1,5 @@
 """Reading text as people save it, and writing files that appear whole or not at all."""
 
-import codecs
 import json
 import os
 import re
@@ -17,8 +16,13 @@ StrPath = str | os.PathLike[str]
 DATA = Path(__file__).parents[1] / "data"
 MAX_TEXT_BYTES = 16 * MIB
 MAX_NESTING = 64
-MAX_CONTAINERS = 10_000_000  # in JSON, where an empty list takes 3 bytes, and 64 in memory
-_BAD_PATH = (OSError, ValueError, RuntimeError)  # the last two: a NUL, and ~ of no user
+MAX_CONTAINERS = 10_000_000  # An empty JSON list takes 3 bytes on disk, but 64 in memory.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+# An encoding must decode the whole file, but is scored on its start: a header or a key. Scored on
+# more, valid UTF-8 with a symbol such as the euro sign can lose to Windows-1252.
+_SAMPLED_LETTERS = 16
+# A NUL in a path raises ValueError, and ~ with an unknown user raises RuntimeError.
+_BAD_PATH = (OSError, ValueError, RuntimeError)
 
 
 def _reason(error: Exception) -> str:
@@ -32,25 +36,20 @@ def unreadable(path: StrPath, error: Exception) -> InputError:
 
 def decode(data: bytes | bytearray, name: str) -> str:
     """Text from UTF-8, UTF-16, UTF-32 or Windows-1252 bytes, with `\\n` line ends."""
-    head = data[:200]
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encodings = ["utf-32"]
-    elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif head.count(0) > len(head) / 3:
-        encodings = ["utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            # A file converted twice has two marks, or two returns a line.
-            text = text.lstrip("\ufeff").replace("\r\r\n", "\n").removesuffix("\x1a")
-            return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise InputError(f"{name} is not a text file; save it as UTF-8 text.")
+    from charset_normalizer import from_bytes
+
+    best = from_bytes(
+        data,
+        cp_isolation=_ENCODINGS,
+        steps=1,
+        chunk_size=_SAMPLED_LETTERS,
+        preemptive_behaviour=False,  # A "charset=" in a log says nothing of the log itself.
+    ).best()
+    if best is None or "\0" in (text := str(best)):
+        raise InputError(f"{name} is not a text file; save it as UTF-8 text.")
+    # A file that was converted twice has two byte-order marks, or two returns on each line.
+    text = text.lstrip("\ufeff").replace("\r\r\n", "\n").removesuffix("\x1a")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: StrPath, limit_bytes: int = MAX_TEXT_BYTES, limit_lines: int = 0) -> str:
@@ -65,7 +64,9 @@ def read_text(path: StrPath, limit_bytes: int = MAX_TEXT_BYTES, limit_lines: int
     except _BAD_PATH as error:
         raise unreadable(path, error) from error
     if oversize:
-        raise InputError(f"{path} is over the limit of {show_bytes(limit_bytes)}; is it the file?")
+        raise InputError(
+            f"{path} is over the limit of {show_bytes(limit_bytes)}; is it the right file?"
+        )
     text = decode(data, str(path))
     if limit_lines and text.count("\n", 0, -1) >= limit_lines:
         raise InputError(f"{path} is over the limit of {limit_lines:,} lines; split it.")

@@ -27,12 +27,16 @@ _DECIMAL = {
     )
     for mark, group in (",.", ".,")
 }
-_DRESSING = re.compile(r"^(?:us)?\$\s?|\s?(?:\$|usd)$|(?<=\d)[\s'\u2019](?=\d{3}(?!\d))", re.I)
+# Currency signs, and the spaces or apostrophes that group thousands.
+_DECORATION = re.compile(r"^(?:us)?\$\s?|\s?(?:\$|usd)$|(?<=\d)[\s'\u2019](?=\d{3}(?!\d))", re.I)
 _FORMULA_ERROR = re.compile(r"#(n/a|\S{1,20}[!?]|#+)", re.I)  # #DIV/0!, in any language
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _SPREADSHEET_DAY_ZERO = datetime.date(1899, 12, 30)
 _NUMERIC_DATE = re.compile(r"(\d{1,4})([-/.]) ?(\d\d?)\2 ?(\d{1,4})(?:[T ,].*)?")
-_WRITTEN_DATES = ("%Y%m%d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y")
+_MAX_DATE_LETTERS = 80
+_MAX_HEADER_LETTERS = 20_000
+# Appended to a table's lines. If it turns up inside a cell, a quote was left open.
+_END_MARK = "#\0"
 
 
 def column_key(title: str) -> str:
@@ -47,7 +51,20 @@ def _float(text: str) -> float:
         return math.nan
 
 
-@dataclass(slots=True)  # not frozen, which would treble the cost of a row
+def _written_date(text: str) -> datetime.date | None:
+    """A date such as `24 May 2026`. None unless the text itself settles day, month and year."""
+    from dateutil.parser import parse
+
+    # dateutil guesses the order and fills in missing parts, so ask twice with different guesses.
+    try:
+        one = parse(text, default=datetime.datetime(2000, 1, 1), dayfirst=False, ignoretz=True)
+        other = parse(text, default=datetime.datetime(2004, 3, 3), dayfirst=True, ignoretz=True)
+    except (ValueError, ArithmeticError):
+        return None
+    return one.date() if one.date() == other.date() else None
+
+
+@dataclass(slots=True)  # Freezing it would treble the time to make a row.
 class Row:
     """One line of a table. Columns are found by `column_key`, so any spelling serves."""
 
@@ -88,7 +105,7 @@ class Row:
     def _plain(self, cell: str, column: str, whole: bool) -> str:
         """The number without its currency sign and separators, and with a decimal point."""
         cell = cell.translate(_FULL_WIDTH)
-        cell = _DRESSING.sub("", cell).replace("\u2212", "-")
+        cell = _DECORATION.sub("", cell).replace("\u2212", "-")
         if "," in cell and "." in cell:
             mark, group = ".," if cell.rfind(",") < cell.rfind(".") else ",."
             well_formed = _DECIMAL[mark].fullmatch(cell)
@@ -115,44 +132,56 @@ class Row:
             return None
         if re.fullmatch(r"[3-6]\d{4}", cell):  # a spreadsheet's count of days, 1982 to 2091
             return _SPREADSHEET_DAY_ZERO + datetime.timedelta(int(cell))
+        day = None
         if parts := _NUMERIC_DATE.fullmatch(cell):
-            first, second, last = int(parts[1]), int(parts[3]), int(parts[4])
-            year, month, day = first, second, last
-            if len(parts[1]) < 4:
-                day_first = parts[2] == "." or first == second or self.table.day_first(column)
-                if day_first is None:
-                    raise self.error(
-                        f"{column} is {cell[:40]}, day or month first? Write YYYY-MM-DD."
-                    )
-                year = last if last > 99 else 2000 + last
-                day, month = (first, second) if day_first else (second, first)
+            day = self._numeric_date(parts, column)
+        elif cell.isdecimal():  # 20260524
             with suppress(ValueError):
-                return datetime.date(year, month, day)
-        for layout in _WRITTEN_DATES:
-            with suppress(ValueError):
-                return datetime.datetime.strptime(re.sub("[-,. ]+", " ", cell), layout).date()
+                day = datetime.date.fromisoformat(cell)
+        elif len(cell) <= _MAX_DATE_LETTERS:
+            day = _written_date(cell)
+        if day:
+            return day
         raise self.error(f"{column} is {cell[:40]!r}; write a date as YYYY-MM-DD.")
+
+    def _numeric_date(self, parts: re.Match[str], column: str) -> datetime.date | None:
+        """A date of three numbers, in the order that its column shows. None if it doesn't exist."""
+        first, separator, second, last = int(parts[1]), parts[2], int(parts[3]), int(parts[4])
+        year, month, day = first, second, last
+        if len(parts[1]) < 4:
+            day_first = separator == "." or first == second or self.table.day_first(column)
+            if day_first is None:
+                raise self.error(
+                    f"{column} is {parts[0][:40]}, which could have the day or month first; "
+                    "write it as YYYY-MM-DD."
+                )
+            year = last if last > 99 else 2000 + last
+            day, month = (first, second) if day_first else (second, first)
+        with suppress(ValueError):
+            return datetime.date(year, month, day)
+        return None
 
 
 class Table:
     """A table with any common separator, under any title lines, with blank rows passed over.
 
-    `needs` lists the required columns, each as its accepted names. They find the header.
+    `needs` lists the accepted names of each required column. The header is the first line that
+    has all of those columns.
     """
 
     def __init__(self, text: str, name: str, needs: Sequence[Collection[str]]) -> None:
         self.name, self._text = name, text
         self._header_line, self.delimiter, self.header = self._find_header(needs)
         keys = [column_key(title) for title in self.header]
-        if twice := [key for key, n in Counter(keys).items() if key and n > 1]:
+        if twice := [key for key, count in Counter(keys).items() if key and count > 1]:
             raise InputError(f"{name} has two columns named {twice[0]}; remove or rename one.")
         self._indexes: dict[str, int | None] = {key: i for i, key in enumerate(keys)}
         self._marks = self._find_decimal_marks()
         self._day_first: dict[str, bool | None] = {}
-        # Versions have points in any locale, and lists commas, so the columns vote.
+        # One column can mislead (versions have points, lists have commas), so the columns vote.
         votes = Counter(self._marks.values())
         tied = "." if self.delimiter == "," else ","
-        self.decimal_mark = max(votes, key=lambda m: (votes[m], m == tied), default=None)
+        self.decimal_mark = max(votes, key=lambda mark: (votes[mark], mark == tied), default=None)
 
     def index(self, column: str) -> int | None:
         """Where a column is, if the table has it."""
@@ -165,11 +194,11 @@ class Table:
         return next((name for name in names if self.index(name) is not None), None)
 
     def mark_of(self, column: str) -> str | None:
-        """The decimal mark that a column's own cells show, else the table's."""
+        """The column's decimal mark, or the table's if the column's cells don't show one."""
         return self._marks.get(self.index(column), self.decimal_mark)
 
     def day_first(self, column: str) -> bool | None:
-        """Whether a column's dates start with the day, where one over 12 tells."""
+        """Whether a column's dates start with the day. None unless a day over 12 shows it."""
         if column not in self._day_first:
             dates = filter(None, (_NUMERIC_DATE.fullmatch(row.text(column)) for row in self))
             pairs = [(int(date[1]), int(date[3])) for date in dates if len(date[1]) < 4]
@@ -178,8 +207,7 @@ class Table:
         return self._day_first[column]
 
     def __iter__(self) -> Iterator[Row]:
-        # An open quote swallows the rest of the file; the last line, ours, then shows in a cell.
-        lines = chain(islice(self._lines(), self._header_line, None), ["\n", "#\0"])
+        lines = chain(islice(self._lines(), self._header_line, None), ["\n", _END_MARK])
         reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=False)
         header, width, line = self.header, len(self.header), self._header_line
         try:
@@ -187,7 +215,7 @@ class Table:
                 row = Row(self, line + 1, cells)
                 line = self._header_line + reader.line_num
                 joined = "".join(cells)
-                if joined.endswith("\n#\0"):
+                if joined.endswith("\n" + _END_MARK):
                     raise row.error("a quote is opened and never closed; close it.")
                 if cells == header or not joined.strip().strip("-:=` "):
                     continue
@@ -214,7 +242,7 @@ class Table:
         missing = list(needs)
         for number, line in enumerate(islice(self._lines(), MAX_TITLE_LINES), start=1):
             for delimiter in ",;\t|":
-                start = line[:20_000].replace("\r", "")
+                start = line[:_MAX_HEADER_LETTERS].replace("\r", "")
                 cells = next(csv.reader([start], delimiter=delimiter, skipinitialspace=True))
                 keys = {column_key(cell) for cell in cells}
                 absent = [names for names in needs if keys.isdisjoint(map(column_key, names))]
@@ -230,6 +258,6 @@ class Table:
             for index, cell in enumerate(row.cells):
                 for mark in ",.":
                     unseen = mark in cell and index not in marks
-                    if unseen and _DECIMAL[mark].fullmatch(_DRESSING.sub("", cell.strip())):
+                    if unseen and _DECIMAL[mark].fullmatch(_DECORATION.sub("", cell.strip())):
                         marks[index] = mark
         return marks
