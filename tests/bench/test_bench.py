@@ -257,10 +257,16 @@ def test_the_key_reaches_the_server_and_nothing_else(cli, monkeypatch, tmp_path,
 
 @pytest.mark.parametrize(
     ("url", "sent"),
-    [("localhost:8000", True), ("http://[::1]:8000/v1", True), ("https://api.openai.com/v1", True),
-     ("http://api.openai.com", False), ("https://api.openai.com.example", False),
-     ("localhost.example:8000", False), ("https://llm.example/localhost", False)],
-)  # fmt: skip
+    [
+        ("localhost:8000", True),
+        ("http://[::1]:8000/v1", True),
+        ("https://api.openai.com/v1", True),
+        ("http://api.openai.com", False),
+        ("https://api.openai.com.example", False),
+        ("localhost.example:8000", False),
+        ("https://llm.example/localhost", False),
+    ],
+)
 def test_openais_key_is_for_this_machine_and_openai_only(monkeypatch, url, sent):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     assert parse_address(url, None).key == KEY * sent

@@ -289,9 +289,12 @@ def test_damaged_files_are_refused_or_give_sane_points(shared):
 
 @pytest.mark.parametrize(
     ("piece", "count", "cause"),
-    [("[", 10_000_001, "lists and objects"), ("\x1b", 2_000_001, "colour codes"),
-     ("avg_ts,model_type\n", 10_001, "tables")],
-)  # fmt: skip
+    [
+        ("[", 10_000_001, "lists and objects"),
+        ("\x1b", 2_000_001, "colour codes"),
+        ("avg_ts,model_type\n", 10_001, "tables"),
+    ],
+)
 def test_junk_is_refused_by_its_count_before_it_is_parsed(piece, count, cause):
     with pytest.raises(InputError, match=cause):
         parse_results(piece * count, "junk")

@@ -9,8 +9,9 @@ from tokroof.bench.record import LEAST_PREFIX_HIT, Level, Timing, describe_load
 from tokroof.units import plural, show_number
 
 _BUSY_CPU = 0.85
-_LAG_MS = 5
+_MAX_LAG_MS = 5
 _INSTANT_TPOT_S = 5e-5
+_INPUT_TOLERANCE, _OUTPUT_TOLERANCE = 0.1, 0.02  # shares of the lengths asked for
 
 
 def _about_replies(replies: Sequence[Timing], options: BenchOptions) -> Iterator[str]:
@@ -22,7 +23,7 @@ def _about_replies(replies: Sequence[Timing], options: BenchOptions) -> Iterator
             "If a chunk holds several, the real speed is higher."
         )
     inputs = fmean(reply.input_tokens for reply in replies)
-    if abs(inputs - options.input_tokens) > max(0.1 * options.input_tokens, 2):
+    if abs(inputs - options.input_tokens) > max(_INPUT_TOLERANCE * options.input_tokens, 2):
         reason = (
             "its template and tokenizer lengthen them"
             if inputs > options.input_tokens
@@ -33,7 +34,7 @@ def _about_replies(replies: Sequence[Timing], options: BenchOptions) -> Iterator
             f"{reason}."
         )
     outputs = fmean(reply.output_tokens for reply in replies)
-    if abs(outputs - options.output_tokens) > 0.02 * options.output_tokens:
+    if abs(outputs - options.output_tokens) > _OUTPUT_TOLERANCE * options.output_tokens:
         yield (
             f"The server ignored the output length: replies averaged {show_number(outputs)} "
             f"{'tokens' if counted else 'chunks'}, not {options.output_tokens:,}. It may not "
@@ -62,7 +63,7 @@ def _about_level(level: Level) -> Iterator[str]:
             f"the prefix cache served {level.prefix_hit:.0%} of the prompt tokens, so TTFT is "
             "low. Try a longer --input or --endpoint completions."
         )
-    if level.client_cpu > _BUSY_CPU or level.client_lag_ms > _LAG_MS:
+    if level.client_cpu > _BUSY_CPU or level.client_lag_ms > _MAX_LAG_MS:
         yield (
             f"this client may be the bottleneck: it used {level.client_cpu:.0%} of a core and ran "
             f"{show_number(level.client_lag_ms)} ms late. Run it on an idle machine."

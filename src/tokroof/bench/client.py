@@ -20,8 +20,8 @@ _FAULTS = (Failure, aiohttp.ClientError, OSError)
 
 
 async def _stamp_sending(_session: object, trace: SimpleNamespace, _chunk: object) -> None:
-    # The clock starts as the body leaves. Pooled clients don't pay for connecting either, and in
-    # a burst of requests the time spent preparing the others isn't the server's.
+    # Start the clock as the body leaves. Connecting isn't counted, since real clients pool their
+    # connections, and neither is the time spent preparing the other requests of a burst.
     timing, origin_s = trace.trace_request_ctx or (None, 0)
     if timing:
         timing.sent_s = perf_counter() - origin_s

@@ -1,25 +1,42 @@
 """Before measuring: what the server is, which fields it takes, and how it counts a prompt."""
 
 import contextlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tokroof.bench.address import KEY_VARIABLE
 from tokroof.bench.client import Client
-from tokroof.bench.prompts import MIN_WORDS, Ruler, prompt
+from tokroof.bench.prompts import MIN_WORDS, PromptSizer, prompt
 from tokroof.bench.record import Identity, Timing
 from tokroof.bench.stream import Failure
 from tokroof.errors import InputError
 from tokroof.units import GIB
 
-# By `owned_by` in /v1/models: the engine, then the page and the key that hold its version.
-_ENGINES = {
-    "vllm": ("vllm", "/version", "version"),
-    "sglang": ("sglang", None, None),
-    "tensorrt_llm": ("trtllm", "/version", "version"),
-    "llamacpp": ("llamacpp", "/props", "build_info"),
-    "library": ("ollama", "/api/version", "version"),
+
+@dataclass(frozen=True)
+class ServerKind:
+    """How one engine's server differs from a plain OpenAI-compatible one."""
+
+    engine: str | None = None
+    version_page: str | None = None
+    version_key: str = "version"  # in that page's JSON
+    request_fields: dict[str, Any] = field(default_factory=dict)  # added to every request
+
+
+# A server is recognised by `owned_by` in /v1/models.
+_SERVER_KINDS = {
+    "vllm": ServerKind("vllm", version_page="/version"),
+    "sglang": ServerKind("sglang"),
+    "tensorrt_llm": ServerKind("trtllm", version_page="/version"),
+    "llamacpp": ServerKind(
+        "llamacpp",
+        version_page="/props",
+        version_key="build_info",
+        request_fields={"cache_prompt": False},  # or it would reuse the chat template's tokens
+    ),
+    "library": ServerKind("ollama", version_page="/api/version"),
 }
+_SHORT_PROBE_TOKENS, _LONG_PROBE_TOKENS = 2 * MIN_WORDS, 10 * MIN_WORDS
 _REJECTED = ("http_400", "http_422")
 _FIXES = {
     "connection": "Check the URL and that the server is up.",
@@ -50,11 +67,25 @@ async def _listed_models(client: Client, required: bool) -> dict[str, dict[str, 
             refuse_if_hopeless(client, failure.cause, failure.detail)
         return {}
     entries = listed if isinstance(listed, list) else []
-    return {e["id"]: e for e in entries if isinstance(e, dict) and isinstance(e.get("id"), str)}
+    return {
+        entry["id"]: entry
+        for entry in entries
+        if isinstance(entry, dict) and isinstance(entry.get("id"), str)
+    }
 
 
-async def identify(client: Client, model: str | None) -> tuple[str, Identity, list[str]]:
-    """The model's name for requests, what the server says of itself, and any warning."""
+@dataclass(frozen=True, kw_only=True)
+class Server:
+    """What `identify` found out."""
+
+    model: str  # the name to put in requests
+    kind: ServerKind
+    identity: Identity
+    warnings: list[str]
+
+
+async def identify(client: Client, model: str | None) -> Server:
+    """Ask the server what it is. Without `model`, it must list exactly one."""
     quote = client.address.quote
     models = await _listed_models(client, required=not model)
     names = quote(", ".join(models))
@@ -72,20 +103,21 @@ async def identify(client: Client, model: str | None) -> tuple[str, Identity, li
     if models and not entry:  # llama-server answers to any name
         warnings.append(f"The server doesn't list {quote(model)}; it may have run {names}.")
     entry = entry or next(iter(models.values()), {})
-    engine, page, key = _ENGINES.get(str(entry.get("owned_by")), (None, None, None))
-    facts: dict[Any, Any] = {}
-    if page:
+    kind = _SERVER_KINDS.get(str(entry.get("owned_by")), ServerKind())
+    facts: dict[str, Any] = {}
+    if kind.version_page:
         with contextlib.suppress(Failure):
-            facts = await client.data(client.address.root + page)
+            facts = await client.data(client.address.root + kind.version_page)
+    version = facts.get(kind.version_key)
     size = _positive(entry["meta"].get("size")) if isinstance(entry.get("meta"), dict) else None
     identity = Identity(
         model=quote(model),
-        engine=engine,
-        engine_version=quote(facts[key]) if facts.get(key) else None,
+        engine=kind.engine,
+        engine_version=quote(version) if version else None,
         weights_gib=size / GIB if size else None,
         max_seqs=_positive(facts.get("total_slots")),
     )
-    return model, identity, warnings
+    return Server(model=model, kind=kind, identity=identity, warnings=warnings)
 
 
 @dataclass(frozen=True)
@@ -94,11 +126,11 @@ class Sender:
 
     client: Client
     fields: dict[str, Any]
-    ruler: Ruler
+    sizer: PromptSizer
 
     async def send(self, input_tokens: int, output_tokens: int, origin_s: float = 0) -> Timing:
         """One request, as near to these lengths as the server allows."""
-        text = prompt(self.ruler.words(input_tokens))
+        text = prompt(self.sizer.words(input_tokens))
         body = self.fields | {"stream": True, "max_tokens": output_tokens}
         if self.client.address.endpoint == "chat":
             body["messages"] = [{"role": "user", "content": text}]
@@ -114,21 +146,22 @@ async def _probe(sender: Sender, tokens: int) -> Timing:
     return await sender.send(tokens, 1)  # a busy server gets a second chance
 
 
-async def prepare(client: Client, model: str, engine: str | None) -> Sender:
-    """Find, with a few one-token requests, the fields that the server takes and its `Ruler`."""
-    plain: dict[str, Any] = {"model": model, "temperature": 0}
-    if engine == "llamacpp":  # or it would reuse the chat template's tokens
-        plain["cache_prompt"] = False
+async def prepare(client: Client, server: Server) -> Sender:
+    """Send a few one-token requests to learn which fields the server takes, and how it counts."""
+    plain = {"model": server.model, "temperature": 0, **server.kind.request_fields}
     counted = plain | {"stream_options": {"include_usage": True}}
-    sizes = 2 * MIN_WORDS, 10 * MIN_WORDS
     for fields in (counted | {"ignore_eos": True}, counted, plain):  # strict APIs refuse extras
-        sender = Sender(client, fields, Ruler())
-        short = await _probe(sender, sizes[0])
+        sender = Sender(client, fields, PromptSizer())
+        short = await _probe(sender, _SHORT_PROBE_TOKENS)
         if short.failure not in _REJECTED:
             break
     refuse_if_hopeless(client, short.failure, short.detail)
-    if not short.usage or not (long := await _probe(sender, sizes[1])).usage:
+    if not short.usage or not (long := await _probe(sender, _LONG_PROBE_TOKENS)).usage:
         return sender
-    few, many = map(sender.ruler.words, sizes)
-    ruler = Ruler.through((few, short.input_tokens), (many, long.input_tokens))
-    return replace(sender, ruler=ruler)
+    sizer = PromptSizer.from_probes(
+        short_words=sender.sizer.words(_SHORT_PROBE_TOKENS),
+        short_tokens=short.input_tokens,
+        long_words=sender.sizer.words(_LONG_PROBE_TOKENS),
+        long_tokens=long.input_tokens,
+    )
+    return replace(sender, sizer=sizer)

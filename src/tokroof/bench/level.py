@@ -1,6 +1,7 @@
 """Runs one level of load."""
 
 import asyncio
+import math
 import random
 from collections import Counter
 from time import perf_counter, thread_time
@@ -8,14 +9,14 @@ from time import perf_counter, thread_time
 from tokroof.bench.handshake import Sender
 from tokroof.bench.metrics import summarize
 from tokroof.bench.monitor import Monitor
-from tokroof.bench.options import BenchOptions
+from tokroof.bench.options import BenchOptions, LevelLoad
 from tokroof.bench.record import Level, Timing, describe_load
 
 _TICK_S = 0.01
 
 
 def poisson_arrivals(requests: int, rate: float) -> list[float]:
-    """Poisson arrival times given their number, so that the rate is the one asked for."""
+    """Arrival times of a Poisson process. Fixing their number and span makes the rate exact."""
     draw = random.SystemRandom().uniform
     return [0.0, *sorted(draw(0, requests / rate) for _ in range(requests - 1))]
 
@@ -23,19 +24,13 @@ def poisson_arrivals(requests: int, rate: float) -> list[float]:
 class LevelRun:
     """`result` holds what has been measured, even if `run` was cancelled."""
 
-    def __init__(
-        self,
-        sender: Sender,
-        options: BenchOptions,
-        users: int | None,
-        rate: float | None,
-        requests: int,
-    ) -> None:
+    def __init__(self, sender: Sender, options: BenchOptions, load: LevelLoad) -> None:
         self._sender, self._options = sender, options
-        self._users, self._rate, self._requests = users, rate, requests
+        self._users, self._rate, self._requests = load.users, load.rate, load.requests
         self._monitor = Monitor(sender.client)
         self._started = 0
-        self._origin_s = self._waiting_s2 = self._cpu_s = self._wall_s = 0.0
+        self._origin_s = self._cpu_s = self._wall_s = 0.0
+        self._lag_integral = 0.0  # the client's lag integrated over time, in seconds squared
         self._stopped: str | None = "interrupt"
         self.timings: list[Timing] = []
 
@@ -77,7 +72,7 @@ class LevelRun:
             await asyncio.sleep(_TICK_S)
             self._wall_s, self._cpu_s = self._now_s(), thread_time() - cpu_start_s
             # Data that arrives during a stall waits, on average, for half of it.
-            self._waiting_s2 += max(self._wall_s - due_s, 0) ** 2 / 2
+            self._lag_integral += max(self._wall_s - due_s, 0) ** 2 / 2
 
     async def run(self) -> None:
         """Send the level's requests and wait for the last."""
@@ -97,18 +92,21 @@ class LevelRun:
         await self._monitor.scrape()
 
     def _prefix_hit(self) -> float | None:
-        told = [t for t in self.timings if not t.failure and t.cached_tokens is not None]
-        if not told:
+        replies = [timing for timing in self.timings if not timing.failure]
+        cached = [reply.cached_tokens for reply in replies if reply.cached_tokens is not None]
+        if not cached:
             return self._monitor.prefix_hit()
-        prompt_tokens = sum(t.input_tokens for t in self.timings if not t.failure)
-        return min(sum(t.cached_tokens or 0 for t in told) / prompt_tokens, 1)
+        return min(sum(cached) / sum(reply.input_tokens for reply in replies), 1)
 
     def result(self) -> Level:
         """The requests that have ended, summarised."""
         timings = sorted(self.timings, key=lambda timing: timing.sent_s)
-        names = "sent_s", "first_s", "end_s", "input_tokens", "output_tokens"
         summary = summarize(
-            *([getattr(timing, name) for timing in timings] for name in names),
+            sent_s=[timing.sent_s for timing in timings],
+            first_s=[math.nan if timing.first_s is None else timing.first_s for timing in timings],
+            end_s=[math.nan if timing.end_s is None else timing.end_s for timing in timings],
+            input_tokens=[timing.input_tokens for timing in timings],
+            output_tokens=[timing.output_tokens for timing in timings],
             duration_s=max((timing.end_s or 0 for timing in timings), default=0),
             ttft_limit_s=self._options.ttft_limit_s,
             tpot_limit_s=self._options.tpot_limit_s,
@@ -123,6 +121,6 @@ class LevelRun:
             failures=dict(Counter(timing.failure for timing in timings if timing.failure)),
             prefix_hit=self._prefix_hit(),
             client_cpu=self._cpu_s / wall_s,
-            client_lag_ms=1e3 * self._waiting_s2 / wall_s,
+            client_lag_ms=1e3 * self._lag_integral / wall_s,
             timings=tuple(timings),
         )

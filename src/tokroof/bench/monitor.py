@@ -71,7 +71,9 @@ class Monitor:
 
     def _peak(self, meaning: str) -> float | None:
         # Not the first scrape, whose gauges may still show the level before.
-        return max((s[meaning] for s in self._scrapes[1:] if meaning in s), default=None)
+        return max(
+            (scrape[meaning] for scrape in self._scrapes[1:] if meaning in scrape), default=None
+        )
 
     def _growth(self, meaning: str) -> float | None:
         peak = self._peak(meaning)  # a counter with labels appears only once it has counted
@@ -80,7 +82,9 @@ class Monitor:
     def load(self) -> ServerLoad:
         """The peaks and the preemptions."""
         counts = self._peak("running"), self._peak("waiting"), self._growth("preemptions")
-        running, waiting, preemptions = (None if n is None else round(n) for n in counts)
+        running, waiting, preemptions = (
+            None if count is None else round(count) for count in counts
+        )
         return ServerLoad(
             peak_running=running,
             peak_waiting=waiting,

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tokroof.errors import InputError
 from tokroof.units import check_count, check_range
@@ -14,6 +15,18 @@ MAX_LENGTH = 2**21
 MAX_TOKENS_IN_FLIGHT = 2**27  # prompts are held in memory, at about 5 bytes a token
 MAX_SECONDS = 24 * 3600
 
+_MIN_DEFAULT_REQUESTS = 8
+_DEFAULT_REQUESTS_PER_USER = 4
+_DEFAULT_ARRIVAL_WINDOW_S = 30
+
+
+class LevelLoad(NamedTuple):
+    """The load of one level: either users or a rate."""
+
+    users: int | None
+    rate: float | None
+    requests: int
+
 
 @dataclass(frozen=True, kw_only=True)
 class BenchOptions:
@@ -22,7 +35,7 @@ class BenchOptions:
     model: str | None = None  # None asks the server
     users: tuple[int, ...] = ()  # requests kept in flight
     rate: tuple[float, ...] = ()  # Poisson arrivals a second
-    requests: int | None = None  # a level
+    requests: int | None = None  # in each level
     input_tokens: int = 512
     output_tokens: int = 256
     endpoint: str | None = None  # None takes the one in the URL, or else chat
@@ -55,7 +68,7 @@ class BenchOptions:
         check_range("timeout", self.timeout_s, 0.001, MAX_SECONDS)
         check_range("ttft", self.ttft_limit_s, 0, MAX_SECONDS)
         check_range("tpot", self.tpot_limit_s, 0, MAX_SECONDS)
-        if (total := sum(requests for *_, requests in self.levels)) > MAX_REQUESTS:
+        if (total := sum(level.requests for level in self.levels)) > MAX_REQUESTS:
             raise InputError(
                 f"These levels come to {total:,} requests, over the limit of {MAX_REQUESTS:,}; "
                 "give a smaller --requests.",
@@ -68,8 +81,15 @@ class BenchOptions:
         return min(MAX_STREAMS, MAX_TOKENS_IN_FLIGHT // self.input_tokens)
 
     @property
-    def levels(self) -> list[tuple[int | None, float | None, int]]:
-        """Each level's users, rate and requests: by default 4 a user, or 30 seconds' worth."""
+    def levels(self) -> list[LevelLoad]:
+        """The load of each level, in the order in which they run."""
         if self.rate:
-            return [(None, r, self.requests or max(8, math.ceil(30 * r))) for r in self.rate]
-        return [(users, None, self.requests or max(8, 4 * users)) for users in self.users or [1]]
+            return [self._level(users=None, rate=rate) for rate in self.rate]
+        return [self._level(users=users, rate=None) for users in self.users or [1]]
+
+    def _level(self, *, users: int | None, rate: float | None) -> LevelLoad:
+        if rate:
+            usual = math.ceil(_DEFAULT_ARRIVAL_WINDOW_S * rate)
+        else:
+            usual = _DEFAULT_REQUESTS_PER_USER * (users or 1)
+        return LevelLoad(users, rate, self.requests or max(_MIN_DEFAULT_REQUESTS, usual))

@@ -19,22 +19,26 @@ MIN_WORDS = 8  # 56 random bits
 
 
 def prompt(words: int) -> str:
-    """Random words, from the system's entropy: with a seed, a second run would hit the cache."""
+    """Random words. They are unseeded, so that a second run doesn't hit the prefix cache."""
     return " ".join(map(_WORD_FOR_BYTE.__getitem__, os.urandom(words))) + _ENDING
 
 
 @dataclass(frozen=True)
-class Ruler:
-    """How a server counts a prompt: a fixed part (its chat template), then so much a word."""
+class PromptSizer:
+    """How a server counts a prompt: fixed tokens for its chat template, plus some for each word."""
 
     fixed_tokens: float = len(_ENDING.split()) + 1
     tokens_per_word: float = 1.0
 
     @classmethod
-    def through(cls, short: tuple[int, int], long: tuple[int, int]) -> "Ruler":
-        """From two prompts, each as its words and its tokens."""
-        slope = (long[1] - short[1]) / (long[0] - short[0])
-        return cls(short[1] - slope * short[0], slope) if 0.5 <= slope <= 10 else cls()
+    def from_probes(
+        cls, *, short_words: int, short_tokens: int, long_words: int, long_tokens: int
+    ) -> "PromptSizer":
+        """The line through the server's counts of two prompts, unless its slope is implausible."""
+        tokens_per_word = (long_tokens - short_tokens) / (long_words - short_words)
+        if not 0.5 <= tokens_per_word <= 10:
+            return cls()
+        return cls(short_tokens - tokens_per_word * short_words, tokens_per_word)
 
     def words(self, tokens: int) -> int:
         """The words that come nearest to this many tokens."""

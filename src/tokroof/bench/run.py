@@ -13,7 +13,7 @@ from tokroof.bench.checks import doubts
 from tokroof.bench.client import Client
 from tokroof.bench.handshake import Sender, identify, prepare, refuse_if_hopeless
 from tokroof.bench.level import LevelRun
-from tokroof.bench.options import BenchOptions
+from tokroof.bench.options import BenchOptions, LevelLoad
 from tokroof.bench.record import BenchResult, Identity
 
 _POLL_S = 0.1
@@ -45,18 +45,20 @@ class _Run:
 
     async def _warm_up(self, sender: Sender) -> None:
         at_once = max(self.options.users, default=1)
-        warmup = LevelRun(sender, self.options, at_once, None, self.options.warmup)
+        load = LevelLoad(users=at_once, rate=None, requests=self.options.warmup)
+        warmup = LevelRun(sender, self.options, load)
         await warmup.run()
         if warmup.timings and all(timing.failure for timing in warmup.timings):
             refuse_if_hopeless(sender.client, warmup.timings[0].failure, warmup.timings[0].detail)
 
     async def _measure(self, client: Client) -> None:
-        model, self.identity, self.warnings = await identify(client, self.options.model)
-        sender = await prepare(client, model, self.identity.engine)
+        server = await identify(client, self.options.model)
+        self.identity, self.warnings = server.identity, server.warnings
+        sender = await prepare(client, server)
         if self.options.warmup:
             await self._warm_up(sender)
         for load in self.options.levels:
-            self.levels.append(LevelRun(sender, self.options, *load))
+            self.levels.append(LevelRun(sender, self.options, load))
             await self.levels[-1].run()
 
     async def until_stopped(self) -> None:
@@ -104,7 +106,7 @@ def bench(
     run = _Run(parse_address(url, options.endpoint), options)
     _allow_sockets(options.max_streams if options.rate else max(options.users, default=1))
     interrupted = False
-    # A thread of its own lets this be called from a running event loop, and leaves Ctrl-C here.
+    # With its own thread, this works inside a running event loop, and Ctrl-C reaches the caller's.
     with ThreadPoolExecutor(1) as thread:
         running = thread.submit(lambda: asyncio.run(run.until_stopped()))
         try:

@@ -67,7 +67,8 @@ class Reply:
             choice = choices[0]
             delta = choice.get("delta")
             output = any(map(delta.get, _OUTPUT_KEYS)) if delta else bool(choice.get("text"))
-            self._chunks += output
+            if output:
+                self._chunks += 1
             if output or "text" in choice:  # as in vLLM, a completion's chunk counts even if empty
                 if timing.first_s is None:
                     timing.first_s = now_s

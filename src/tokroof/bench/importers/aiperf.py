@@ -30,7 +30,9 @@ def _ms(metrics: Fields, name: str) -> float | None:
 
 
 def _load(run: Fields, found: Findings) -> dict[str, Any]:
-    phases = [p for p in run.each("input_config.phases") if p.text("kind", "name") != "warmup"]
+    phases = [
+        phase for phase in run.each("input_config.phases") if phase.text("kind", "name") != "warmup"
+    ]
     if len(phases) > 1:
         return {}
     phase = phases[0] if phases else run.at("input_config.loadgen")

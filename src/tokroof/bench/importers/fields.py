@@ -12,6 +12,7 @@ from tokroof.inputs.tables import Table, column_key
 
 MAX_POINTS = 10_000
 _MAX_COLUMNS = 200
+_NEAR_CAP = 0.8  # A run that averaged this share of its cap on concurrency was limited by it.
 _NOT_STATED = {"", "none", "null", "n/a", "not set", "not"}
 _GROUPED = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 
@@ -139,9 +140,9 @@ class Findings:
 def offered_load(
     found: Findings, rate: float | None, cap: int | None, in_flight: float | None, arrivals: str
 ) -> dict[str, Any]:
-    """A client's rate and its cap on concurrency as one load: whichever of them ruled."""
+    """A run's load: its rate or its cap on concurrency, whichever limited it."""
     if rate and cap:
-        capped = in_flight is not None and in_flight >= 0.8 * cap
+        capped = in_flight is not None and in_flight >= _NEAR_CAP * cap
         taken = "the cap, which it stayed near" if capped else "the rate"
         found.warnings.append(
             f"A run has both a rate and a cap on concurrency; its load is {taken}."

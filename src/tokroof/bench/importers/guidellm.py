@@ -15,11 +15,9 @@ def _load(run: Fields, found: Findings) -> dict[str, Any]:
         in_flight = run.number("metrics.request_concurrency.successful.mean")
         cap = strategy.count("max_concurrency")
         return offered_load(found, strategy.positive("rate"), cap, in_flight, arrivals)
-    return {
-        "users": 1
-        if kind == "synchronous"
-        else strategy.count("streams", "max_concurrency") or None
-    }
+    if kind == "synchronous":
+        return {"users": 1}
+    return {"users": strategy.count("streams", "max_concurrency") or None}
 
 
 def _point(run: Fields, found: Findings, model: str | None) -> Point | None:
@@ -28,7 +26,7 @@ def _point(run: Fields, found: Findings, model: str | None) -> Point | None:
         return None
     completed, failed = round(totals.need("successful")), totals.count("errored")
     metrics, requests = run.at("metrics"), run.each("requests.successful")
-    # Its mean weighs each token equally, and vLLM's each request; only a full list gives vLLM's.
+    # guidellm averages over tokens and vLLM over requests. With every request listed, use vLLM's.
     tpot_ms = metrics.positive("inter_token_latency_ms.successful.mean")
     gaps = [gap for request in requests if (gap := request.positive("inter_token_latency_ms"))]
     if gaps and len(requests) == completed:

@@ -11,17 +11,42 @@ from tokroof.units import GIB, MIB
 
 # Markdown's short column titles, as `column_key` gives them, and the JSON keys they stand for.
 _TITLES = {
-    "model": "model_type", "backend": "backends", "ngl": "n_gpu_layers", "fa": "flash_attn",
-    "nubatch": "n_ubatch", "nbatch": "n_batch", "typek": "type_k", "typev": "type_v",
-    "threads": "n_threads", "sm": "split_mode", "nkvo": "no_kv_offload", "ncpumoe": "n_cpu_moe",
-    "ot": "tensor_buft_overrides", "dev": "devices", "maingpu": "main_gpu", "mmap": "use_mmap",
+    "model": "model_type",
+    "backend": "backends",
+    "ngl": "n_gpu_layers",
+    "fa": "flash_attn",
+    "nubatch": "n_ubatch",
+    "nbatch": "n_batch",
+    "typek": "type_k",
+    "typev": "type_v",
+    "threads": "n_threads",
+    "sm": "split_mode",
+    "nkvo": "no_kv_offload",
+    "ncpumoe": "n_cpu_moe",
+    "ot": "tensor_buft_overrides",
+    "dev": "devices",
+    "maingpu": "main_gpu",
+    "mmap": "use_mmap",
     "dio": "use_direct_io",
-}  # fmt: skip
+}
 _OTHER_FLAGS = (
-    "n_batch", "n_threads", "type_v", "split_mode", "tensor_split", "devices", "main_gpu",
-    "n_cpu_moe", "no_kv_offload", "tensor_buft_overrides", "use_mmap", "use_direct_io",
-    "no_op_offload", "no_host", "poll", "cpu_mask",
-)  # fmt: skip
+    "n_batch",
+    "n_threads",
+    "type_v",
+    "split_mode",
+    "tensor_split",
+    "devices",
+    "main_gpu",
+    "n_cpu_moe",
+    "no_kv_offload",
+    "tensor_buft_overrides",
+    "use_mmap",
+    "use_direct_io",
+    "no_op_offload",
+    "no_host",
+    "poll",
+    "cpu_mask",
+)
 _COUNTS = ("n_prompt", "n_gen", "n_depth", "model_size", "model_n_params", "n_ubatch")
 _TEST = re.compile(r"(?:pp(\d+))?\+?(?:tg(\d+))?(?:@d(\d+))?")
 _SIZE = re.compile(r"([\d.,]+) ?(gib|mib|b|m)")

@@ -61,7 +61,7 @@ def read_text(text: str, found: Findings) -> None:
 
 def _load(run: Fields, found: Findings, requests: int, in_flight: float | None) -> dict[str, Any]:
     if run.get("ramp_up_strategy"):
-        found.warnings.append("A run ramped its rate up, so it has no one load.")
+        found.warnings.append("A run ramped its rate up, so it has no single load.")
         return {}
     rate = run.number("request_rate", limit=math.inf)
     cap = run.count("max_concurrency")
