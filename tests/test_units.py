@@ -8,9 +8,12 @@ from tokroof import units
 from tokroof.errors import InputError
 
 PARSERS = (
-    units.parse_tokens, units.parse_count, units.parse_number, units.parse_seconds,
+    units.parse_tokens,
+    units.parse_count,
+    units.parse_number,
+    units.parse_seconds,
     units.parse_gigabytes,
-)  # fmt: skip
+)
 
 
 @pytest.mark.parametrize(

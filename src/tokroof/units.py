@@ -12,7 +12,7 @@ HOURS_PER_MONTH = 730
 
 _QUANTITY = re.compile(r"([-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d{1,3})?)\s*([a-zµ%/]*)")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(?!\d)")
-_NUMBER = (int, float, Real)  # the last for numpy's; the others spare a slow check
+_NUMBER = (int, float, Real)  # Real covers numpy's numbers, but is slow to check, so it comes last.
 
 
 def flag(field: str) -> str:
@@ -87,7 +87,7 @@ def parse_number(text: str, field: str) -> float:
 
 
 def parse_seconds(text: str, field: str) -> float:
-    """A duration. The unit is required: a bare 40 could be either of two."""
+    """A duration. The unit is required, since a bare 40 could be seconds or milliseconds."""
     scales = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600}
     return _parse(text, field, scales, "500ms or 0.5s, with the unit")
 
@@ -107,7 +107,7 @@ def show_number(value: float) -> str:
     """Three significant digits, without an exponent."""
     if value == 0 or not math.isfinite(value):
         return f"{value:g}"
-    value = float(f"{value:.3g}") if abs(value) < 1e308 else value  # 99.96 has 100's digits
+    value = float(f"{value:.3g}") if abs(value) < 1e308 else value  # so 99.96 prints as 100
     digits = 2 - math.floor(math.log10(abs(value)))
     text = f"{value:,.{max(digits, 0)}f}"
     return text.rstrip("0").rstrip(".") if digits > 2 else text

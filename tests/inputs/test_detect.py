@@ -45,9 +45,12 @@ def nvidia(install):
 
 @pytest.mark.parametrize(
     ("sample", "slug", "count", "mib"),
-    [("1x-4090", "rtx-4090", 1, 24564), ("1x-h200", "h200-sxm", 1, 143771),
-     ("2x-l40s", "l40s", 2, 46068)],
-)  # fmt: skip
+    [
+        ("1x-4090", "rtx-4090", 1, 24564),
+        ("1x-h200", "h200-sxm", 1, 143771),
+        ("2x-l40s", "l40s", 2, 46068),
+    ],
+)
 def test_real_nvidia_smi_output(cli, install, shared, sample, slug, count, mib):
     text = (shared / "samples" / "nvidia-smi" / f"query-{sample}.csv").read_text()
     install("nvidia-smi", {"--format=csv": text})
@@ -118,9 +121,12 @@ def test_a_spark_has_the_systems_memory(nvidia, monkeypatch):
 
 @pytest.mark.parametrize(
     ("series", "gib", "slug"),
-    [("AMD Instinct MI300X", 191.98, "mi300x"), ("AMD Instinct MI250X", 63.98, "mi250x-gcd"),
-     ("Navi 31 [Radeon RX 7900 XT/7900 XTX]", 23.98, None)],
-)  # fmt: skip
+    [
+        ("AMD Instinct MI300X", 191.98, "mi300x"),
+        ("AMD Instinct MI250X", 63.98, "mi250x-gcd"),
+        ("Navi 31 [Radeon RX 7900 XT/7900 XTX]", 23.98, None),
+    ],
+)
 def test_amd(install, series, gib, slug):
     card = {"Card Series": series, "VRAM Total Memory (B)": str(int(gib * GIB))}
     adapter = {"Card series": "Raphael", "VRAM Total Memory (B)": str(512 * MIB)}

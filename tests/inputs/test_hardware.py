@@ -79,10 +79,24 @@ def test_every_device_is_found_by_its_slug_and_its_name():
 
 @pytest.mark.parametrize(
     "name",
-    ["RTX 5070 Laptop", "NVIDIA GeForce RTX 4090 Laptop GPU", "RTX 3080 Mobile", "RTX 2070 Max-Q",
-     "RTX 3050", "Tesla M4", "Apple A16", "Tesla P100-PCIE-12GB", "RTX 6000", "A800", "2x4090",
-     "NVIDIA A10-4Q", "NVIDIA", "", "4090" + " " * 300 + "laptop"],
-)  # fmt: skip
+    [
+        "RTX 5070 Laptop",
+        "NVIDIA GeForce RTX 4090 Laptop GPU",
+        "RTX 3080 Mobile",
+        "RTX 2070 Max-Q",
+        "RTX 3050",
+        "Tesla M4",
+        "Apple A16",
+        "Tesla P100-PCIE-12GB",
+        "RTX 6000",
+        "A800",
+        "2x4090",
+        "NVIDIA A10-4Q",
+        "NVIDIA",
+        "",
+        "4090" + " " * 300 + "laptop",
+    ],
+)
 def test_a_look_alike_is_never_taken(name):
     with pytest.raises(InputError, match=r"my-gpu\.toml") as raised:
         load_device(name)

@@ -101,13 +101,30 @@ def test_a_wrong_file_is_refused_by_name_and_cause(read, text, cause):
 def test_any_mix_of_keys_is_a_sound_device_or_is_refused(read):
     chance = random.Random(2)
     lines = [
-        'like = "cpu-m4-max"', 'like = "m3 max"', 'like = "t4"', 'like = "rtx 3060 8gb"',
-        'kind = "cpu"', 'kind = "unified"', 'vendor = "google"', 'vendor = "intel"', "bf16 = 1",
-        'architecture = "Zen 2"', 'architecture = "-"', "capability = 5.2", "capability = 13",
-        "measured_gb_s = 9", "measured_tflops = 1", "memory_mib = 8000", "gpu_share = 0.5",
-        "matrix_units = false", 'link = "none"', "cores = [1]", "year = 2020-01-01",
-        "fp16_tflops = 9", "tdp_w = " + "9" * 400,
-    ]  # fmt: skip
+        'like = "cpu-m4-max"',
+        'like = "m3 max"',
+        'like = "t4"',
+        'like = "rtx 3060 8gb"',
+        'kind = "cpu"',
+        'kind = "unified"',
+        'vendor = "google"',
+        'vendor = "intel"',
+        "bf16 = 1",
+        'architecture = "Zen 2"',
+        'architecture = "-"',
+        "capability = 5.2",
+        "capability = 13",
+        "measured_gb_s = 9",
+        "measured_tflops = 1",
+        "memory_mib = 8000",
+        "gpu_share = 0.5",
+        "matrix_units = false",
+        'link = "none"',
+        "cores = [1]",
+        "year = 2020-01-01",
+        "fp16_tflops = 9",
+        "tdp_w = " + "9" * 400,
+    ]
     sound = 0
     for _ in range(1500):
         text = chance.sample(LAPTOP.splitlines(), chance.choice([1, 3, 4, 4]))

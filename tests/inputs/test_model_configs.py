@@ -10,10 +10,16 @@ from tokroof.inputs.formats import weight_bytes, weight_format
 from tokroof.inputs.models.load import load_model, model_from_config
 
 LLAMA = {
-    "model_type": "llama", "hidden_size": 4096, "num_hidden_layers": 32, "vocab_size": 128256,
-    "num_attention_heads": 32, "num_key_value_heads": 8, "intermediate_size": 14336,
-    "torch_dtype": "bfloat16", "max_position_embeddings": 131072,
-}  # fmt: skip
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "num_hidden_layers": 32,
+    "vocab_size": 128256,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "intermediate_size": 14336,
+    "torch_dtype": "bfloat16",
+    "max_position_embeddings": 131072,
+}
 LLAMA_PARAMETERS = 8_030_261_248
 LLAMA_MLPS = 32 * 3 * 4096 * 14336
 LLAMA_ATTENTION = 32 * 4096 * (2 * 4096 + 2 * 1024)

@@ -17,10 +17,15 @@ from tokroof.inputs.models.hub import Repository
 from tokroof.inputs.models.load import load_model
 
 CONFIG = {
-    "model_type": "llama", "hidden_size": 576, "num_hidden_layers": 30, "vocab_size": 49152,
-    "num_attention_heads": 9, "num_key_value_heads": 3, "intermediate_size": 1536,
+    "model_type": "llama",
+    "hidden_size": 576,
+    "num_hidden_layers": 30,
+    "vocab_size": 49152,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "intermediate_size": 1536,
     "tie_word_embeddings": True,
-}  # fmt: skip
+}
 LAYERS = [ATTENTION | MLP | {"ffn_up": (40_000, 64)}] * 2
 # Prints a line for each model: its description, or its error.
 DESCRIBE = """

@@ -87,7 +87,7 @@ def test_a_catalog_that_is_not_whole_changes_nothing(cli, served):
     assert cache.read_bytes() == before
 
     served["verda"] = zipped("verda", VERDA.replace("1.5", "1.25"))
-    assert "No whole catalog came for aws" in cli("prices", "update").text
+    assert "The catalogs of aws" in cli("prices", "update").text
     assert (cheapest("t4", 1).usd_per_hour, cheapest("h100-sxm", 1).usd_per_hour) == (0.3, 1.25)
 
 

@@ -1,5 +1,6 @@
 """What a model is, and which models are built in."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from tokroof.core.display import Displayed
@@ -17,7 +18,7 @@ MAX_CONTEXT_TOKENS = 2**30
 
 @dataclass(frozen=True, kw_only=True)
 class LayerInfo:
-    """`count` layers alike, in words."""
+    """A group of identical layers, described in words."""
 
     count: int
     mixer: str | None
@@ -64,10 +65,9 @@ def describe_model(
         warnings += (
             f"{context_tokens:,} tokens is past the model's stated limit of {shape.max_context:,}.",
         )
-    groups: dict[tuple[str | None, str | None], int] = {}
+    groups: Counter[tuple[str | None, str | None]] = Counter()
     for group in shape.groups:
-        words = _mixer_words(group.mixer), _block_words(group.block)
-        groups[words] = groups.get(words, 0) + group.count
+        groups[_mixer_words(group.mixer), _block_words(group.block)] += group.count
     return ModelInfo(
         name=shape.name,
         hub_id=shape.hub_id,
@@ -83,7 +83,10 @@ def describe_model(
         context_tokens=context_tokens,
         kv_bytes=shape.kv_bytes(context_tokens),
         state_bytes=shape.state_bytes(),
-        layer_groups=tuple(LayerInfo(count=n, mixer=m, block=b) for (m, b), n in groups.items()),
+        layer_groups=tuple(
+            LayerInfo(count=count, mixer=mixer, block=block)
+            for (mixer, block), count in groups.items()
+        ),
         warnings=warnings,
     )
 
@@ -99,7 +102,7 @@ def list_models(containing: str = "") -> ModelList:
     if not found:
         raise InputError(
             f"No built-in model has {containing!r:.60} in its name.{suggestions(containing)} "
-            "Any other works by its hub id."
+            "For any other model, give its hub id."
         )
     return ModelList(tuple(found))
 

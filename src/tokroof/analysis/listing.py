@@ -60,7 +60,7 @@ def list_gpus(
     if not found or (named and (len(found) == 1 or memory_gb is not None)):
         found = [load_device(search, memory_gb)]
     elif memory_gb is not None:
-        raise InputError("--memory sizes one device; name one.", field="memory")
+        raise InputError("--memory applies to one device; name one.", field="memory")
     entries = tuple(GpuEntry(device, cheapest(device.slug, 1, prices)) for device in found)
     stale = stale_note(entry.price for entry in entries if entry.price)
     return GpuList(entries, (stale,) if stale else ())

@@ -53,7 +53,9 @@ def _gpu_figures(found: probe.Found) -> tuple[dict[str, Any], list[str]]:
     ]
     if not rows:
         figures |= {"vendor": found.vendor, "kind": "unified" if found.shared else "consumer"}
-        return figures | ({"capability": found.capability} if found.capability else {}), []
+        if found.capability:
+            figures["capability"] = found.capability
+        return figures, []
     sized = [row for row in rows if size_near(row, seen_gb)]
     row = (sized or rows)[0]
     figures |= {"like": row["slug"], "memory_gb": size_near(row, seen_gb) or figures["memory_gb"]}

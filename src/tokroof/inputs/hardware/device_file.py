@@ -20,12 +20,22 @@ _MAX_TEXT = 200
 _TFLOPS, _GB_S = (0.001, 1e5), (0.1, 1e5)
 _OTHER_RATES = ("fp32_tflops", "fp16_tflops", "fp8_tflops", "fp4_tflops", "int8_tops")
 _RANGES: dict[str, tuple[float, float]] = {
-    "version": (1, 1e3), "memory_gb": MEMORY_RANGE_GB, "memory_mib": (256, 1e8),
-    "gpu_share": (0.01, 1), "bandwidth_gb_s": _GB_S, "measured_gb_s": _GB_S, "link_gb_s": _GB_S,
-    "tflops": _TFLOPS, "measured_tflops": _TFLOPS, **dict.fromkeys(_OTHER_RATES, _TFLOPS),
-    "capability": (3, 99), "year": (1990, 2100), "cores": (1, 1e6), "tdp_w": (1, 1e5),
+    "version": (1, 1e3),
+    "memory_gb": MEMORY_RANGE_GB,
+    "memory_mib": (256, 1e8),
+    "gpu_share": (0.01, 1),
+    "bandwidth_gb_s": _GB_S,
+    "measured_gb_s": _GB_S,
+    "link_gb_s": _GB_S,
+    "tflops": _TFLOPS,
+    "measured_tflops": _TFLOPS,
+    **dict.fromkeys(_OTHER_RATES, _TFLOPS),
+    "capability": (3, 99),
+    "year": (1990, 2100),
+    "cores": (1, 1e6),
+    "tdp_w": (1, 1e5),
     "price_usd": (1, 1e8),
-}  # fmt: skip
+}
 _CHOICES = {
     "vendor": ("NVIDIA", "AMD", "Apple", "Intel", "Google", "other"),
     "kind": ("datacenter", "workstation", "consumer", "unified", "cpu"),
@@ -33,10 +43,14 @@ _CHOICES = {
 _SWITCHES = ("bf16", "matrix_units")
 _KEYS = ("name", "like", "architecture", "link", *_CHOICES, *_SWITCHES, *_RANGES)
 _SPELLINGS = {column_key(key): key for key in _KEYS} | {
-    "memory": "memory_gb", "vram": "memory_gb", "vramgb": "memory_gb",
-    "bandwidth": "bandwidth_gb_s", "bf16tflops": "tflops", "computecapability": "capability",
+    "memory": "memory_gb",
+    "vram": "memory_gb",
+    "vramgb": "memory_gb",
+    "bandwidth": "bandwidth_gb_s",
+    "bf16tflops": "tflops",
+    "computecapability": "capability",
     "class": "kind",
-}  # fmt: skip
+}
 _REQUIRED = {
     "name": 'name = "My GPU"',
     "memory_gb": "memory_gb = 8",
@@ -44,7 +58,7 @@ _REQUIRED = {
     "tflops": "tflops = 46  # dense 16-bit",
 }
 _MEASURED = {"bandwidth_gb_s": "measured_gb_s", "tflops": "measured_tflops"}
-# Where a file names no architecture: one that is common and claims no FP8 or FP4.
+# The defaults for a file that names no architecture. Each is common, and has no FP8 or FP4.
 _USUAL_ARCHITECTURE = {"NVIDIA": "Ampere", "AMD": "RDNA 3", "Intel": "Xe2", "Apple": "Apple M4"}
 _PCIE_LANE_GB_S = {"3": 0.985, "4": 1.969, "5": 3.938, "6": 7.563}
 
@@ -83,7 +97,7 @@ def _value(key: str, value: object) -> object:
 def _checked(document: Spec) -> dict[str, Any]:
     if len(document) == 1 and isinstance(table := next(iter(document.values())), dict):
         document = table  # everything under one heading, such as [gpu]
-    # First, since a later version's keys would only be called unknown.
+    # Check the version first, or a later version's keys would be reported as unknown.
     if _number("version", document.get("version", VERSION)) != VERSION:
         raise InputError(f"this tokroof reads version {VERSION} only; upgrade tokroof.")
     given: dict[str, Any] = {}
@@ -98,7 +112,7 @@ def _checked(document: Spec) -> dict[str, Any]:
     return given
 
 
-def _rates_in_proportion(row: Spec, given: Spec) -> dict[str, float]:
+def _scaled_rates(row: Spec, given: Spec) -> dict[str, float]:
     own = given.get("tflops") or given["measured_tflops"]
     scale = own / (row.get("tflops") or row["measured_tflops"])
     return {key: row[key] * scale for key in _OTHER_RATES if key in row}
@@ -119,7 +133,7 @@ def _inherited(given: Spec) -> tuple[dict[str, Any], list[str]]:
     if "matmul_share" in row:
         base["matmul_share"] = row["matmul_share"]
     if "tflops" in given:
-        base |= _rates_in_proportion(base, given)
+        base |= _scaled_rates(base, given)
     for peak, measured in _MEASURED.items():
         if peak in given:
             base.pop(measured, None)
@@ -135,7 +149,10 @@ def _relatives(vendor: str, given: Spec) -> list[Spec]:
         if vendor != "NVIDIA":
             raise InputError(f"capability is NVIDIA's numbering but the vendor is {vendor}.")
         known = {row["capability"] for row in rows}
-        nearest = max((c for c in known if c <= given["capability"]), default=min(known))
+        nearest = max(
+            (capability for capability in known if capability <= given["capability"]),
+            default=min(known),
+        )
         rows = [row for row in rows if row["capability"] == nearest]
         if "architecture" not in given:
             return rows
@@ -143,7 +160,11 @@ def _relatives(vendor: str, given: Spec) -> list[Spec]:
     found = [row for row in rows if _is_architecture(row, name)]
     if not found and vendor == "NVIDIA":
         choices = ", ".join(dict.fromkeys(row["architecture"] for row in rows))
-        fix = "mend it or the capability" if "capability" in given else "or give capability instead"
+        fix = (
+            "correct it or the capability"
+            if "capability" in given
+            else "or give capability instead"
+        )
         raise InputError(f"architecture is {name!r}, not {choices}; {fix}.")
     return found
 
@@ -163,7 +184,7 @@ def _vendor(given: Spec) -> str:
     return str(given.get("vendor") or next(iter(told), unknown))
 
 
-def _of_its_kind(given: Spec) -> tuple[dict[str, Any], list[str]]:
+def _from_nearest_relative(given: Spec) -> tuple[dict[str, Any], list[str]]:
     """What the file leaves out, from the catalog's nearest device of the same generation."""
     vendor = _vendor(given)
     kind = given.get("kind", "unified" if vendor == "Apple" else "consumer")
@@ -175,11 +196,16 @@ def _of_its_kind(given: Spec) -> tuple[dict[str, Any], list[str]]:
     if kind != "cpu" and (relatives := _relatives(vendor, given)):
         units = given.get("matrix_units", "gtx" not in given["name"].lower())
         row = max(
-            relatives, key=lambda r: (r["matrix_units"] == units, r["kind"] == kind, r["tflops"])
+            relatives,
+            key=lambda relative: (
+                relative["matrix_units"] == units,
+                relative["kind"] == kind,
+                relative["tflops"],
+            ),
         )
         base |= {key: row[key] for key in ("architecture", "capability", *_SWITCHES) if key in row}
-        base |= _rates_in_proportion(row, given)
-        notes.append(f"Its other formats' rates are taken in proportion, as on {row['slug']}.")
+        base |= _scaled_rates(row, given)
+        notes.append(f"Its rates in other formats are scaled from those of {row['slug']}.")
     worth_saying = ["kind", "vendor", "architecture", "link"] if kind != "cpu" else []
     if "capability" in given:
         worth_saying = ["kind", "link"]
@@ -224,12 +250,12 @@ def describe(document: Spec, reference: str, memory_gb: float | None = None) -> 
     if missing := missing_keys({**base, **given}):
         raise InputError(f"add a line such as {'; '.join(missing)}.")
     if not base:
-        base, assumed = _of_its_kind(given)
+        base, assumed = _from_nearest_relative(given)
         notes += assumed
         given.pop("architecture", None)  # the base has the catalog's spelling of it
     spec = base | given
     if "memory_mib" in spec and not 0.5 <= spec["memory_mib"] / 1024 / spec["memory_gb"] <= 1.1:
-        raise InputError("memory_mib and memory_gb disagree; mend one or leave memory_mib out.")
+        raise InputError("memory_mib and memory_gb disagree; correct one or leave memory_mib out.")
     # The prefix keeps a catalog card's rental price from applying to a namesake.
     spec |= _link(spec, given) | {
         "slug": "own-" + re.sub(r"\W+", "-", spec["name"].lower()).strip("-")

@@ -89,10 +89,11 @@ def measure_gpu(name: str, memory_bytes: float, budget_s: float) -> dict[str, fl
     except ImportError as error:
         raise InputError(f"Timing {name} needs torch; run pip install 'tokroof[gpu]'.") from error
     if torch.cuda.is_available():  # ROCm builds answer to this name too
-        indexes = range(torch.cuda.device_count())
-        device = (
-            f"cuda:{max(indexes, key=lambda i: torch.cuda.get_device_properties(i).total_memory)}"
-        )
+        sizes = [
+            torch.cuda.get_device_properties(index).total_memory
+            for index in range(torch.cuda.device_count())
+        ]
+        device = f"cuda:{sizes.index(max(sizes))}"
     elif torch.backends.mps.is_available():
         device = "mps"
     else:
@@ -101,4 +102,4 @@ def measure_gpu(name: str, memory_bytes: float, budget_s: float) -> dict[str, fl
         return measure_tensors(torch, device, memory_bytes, budget_s)
     except RuntimeError as error:
         cause = str(error).partition("\n")[0][:120]
-        raise TokroofError(f"Timing {name} failed ({cause}); stop what else uses it.") from error
+        raise TokroofError(f"Timing {name} failed ({cause}); stop its other programs.") from error

@@ -10,12 +10,15 @@ from tokroof.inputs.files import DATA
 from tokroof.inputs.hardware.spec import Spec, sizes_gb
 
 _MAX_NAME = 200
-_BRANDS = {
-    "nvidia": "NVIDIA", "geforce": "NVIDIA", "tesla": "NVIDIA", "amd": "AMD", "radeon": "AMD",
-    "instinct": "AMD", "intel": "Intel", "apple": "Apple", "mac": "Apple", "macbook": "Apple",
-    "imac": "Apple", "google": "Google",
-}  # fmt: skip
-# Words that tell no two devices apart. "Laptop", "Mobile", "Ti" and "Max-Q" are not among them.
+_BRANDS_OF_VENDOR = {
+    "NVIDIA": ("nvidia", "geforce", "tesla"),
+    "AMD": ("amd", "radeon", "instinct"),
+    "Intel": ("intel",),
+    "Apple": ("apple", "mac", "macbook", "imac"),
+    "Google": ("google",),
+}
+_BRANDS = {brand: vendor for vendor, brands in _BRANDS_OF_VENDOR.items() for brand in brands}
+# Words that never distinguish two devices. "Laptop", "Mobile", "Ti" and "Max-Q" are not among them.
 _NOISE = re.compile(
     r"\b(?:mac ?book(?: pro| air)?(?: 1[3-6]\b(?! ?(?:gb|core)))?|mac (?:mini|studio|pro)"
     r"|(?:1[3-6] ?)?inch|\d+ ?cores? cpu|gpu|graphics|generation|edition|blackwell|oam|hgx|lhr"

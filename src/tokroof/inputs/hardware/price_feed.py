@@ -17,8 +17,15 @@ from typing import Any
 from tokroof.core.specs.price import Price
 from tokroof.inputs.hardware.names import match, size_near
 
-# Those with a published catalog. For the others gpuhunt would call the provider's own API.
-PROVIDERS = {name: name for name in ("aws", "azure", "cloudrift", "gcp", "nebius", "oci")} | {
+# The providers with a published catalog. For others, gpuhunt would call the provider's own API.
+# The keys are gpuhunt's names, and the values are ours.
+PROVIDERS = {
+    "aws": "aws",
+    "azure": "azure",
+    "cloudrift": "cloudrift",
+    "gcp": "gcp",
+    "nebius": "nebius",
+    "oci": "oci",
     "lambdalabs": "lambda",
     "runpod": "runpod",
     "verda": "verda",
@@ -57,9 +64,19 @@ def _prices(provider: str, offers: Iterable[Any], as_of: str) -> list[Price]:
             # RunPod lists its community hosts by country, and its own by data centre.
             community = provider == "runpod" and "-" not in offer.location
             kind = "spot" if offer.spot else "on-demand"
-            instance = (provider, offer.instance_name, gpu, offer.gpu_count)
-            price = Price(*instance, offer.price, kind, offer.location, as_of, community, "gpuhunt")
-            best.setdefault((*instance, kind, community), price)
+            price = Price(
+                provider=provider,
+                instance=offer.instance_name,
+                gpu=gpu,
+                gpu_count=offer.gpu_count,
+                usd_per_hour=offer.price,
+                kind=kind,
+                region=offer.location,
+                as_of=as_of,
+                marketplace=community,
+                source="gpuhunt",
+            )
+            best.setdefault((price.instance, gpu, price.gpu_count, kind, community), price)
     return list(best.values())
 
 
@@ -85,7 +102,7 @@ class _Faults(logging.Handler):
 
 
 def fetch() -> dict[str, object]:
-    """The prices of each provider whose catalog came whole, and why each other's didn't."""
+    """The prices from every complete catalog, and the cause of failure for each of the rest."""
     import gpuhunt
 
     faults = _Faults()

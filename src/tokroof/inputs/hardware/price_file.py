@@ -11,7 +11,7 @@ from tokroof.inputs.hardware.names import match, suggestions
 from tokroof.inputs.tables import Row, Table, column_key
 
 MAX_LINES = 100_000
-USD_RANGE = (0.0001, 100_000)
+MIN_USD, MAX_USD = 0.0001, 100_000
 
 _COLUMNS = {
     "gpu": ("gpu", "gpu_name", "gpu_type"),
@@ -42,10 +42,10 @@ def _price(row: Row, saved: date) -> Price:
         hint = suggestions(name) or " See tokroof gpus."
         raise row.error(f"no GPU named {name[:40]!r} is in the catalog.{hint}")
     usd = row.number(_column(row, "usd_per_hour"))
-    if usd is None or not USD_RANGE[0] <= usd <= USD_RANGE[1]:
+    if usd is None or not MIN_USD <= usd <= MAX_USD:
         raise row.error(
             f"usd_per_hour is {_cell(row, 'usd_per_hour')!r}; give the whole instance's price, "
-            f"from {USD_RANGE[0]} to {USD_RANGE[1]:,}."
+            f"from {MIN_USD} to {MAX_USD:,}."
         )
     count = row.number(_column(row, "gpu_count"), whole=True)
     if count is not None and not (count.is_integer() and 1 <= count <= MAX_GPUS):

@@ -49,12 +49,19 @@ def update_prices(timeout_s: float = 120) -> PriceUpdate:
     fresh, failed = fetched["prices"], fetched["failed"]
     cause = next(iter(failed.values()), "")[:120]
     if not fresh:
-        raise TokroofError(f"No price catalog came whole ({cause}). {_KEPT}; check the network.")
+        raise TokroofError(
+            f"No price catalog arrived in full ({cause}). {_KEPT}; check the network."
+        )
     try:
-        earlier = [asdict(p) for p in read_cache(home_file(CACHE_NAME)) if p.provider in failed]
+        earlier = [
+            asdict(price) for price in read_cache(home_file(CACHE_NAME)) if price.provider in failed
+        ]
     except InputError:  # there is none yet, or it is damaged
         earlier = []
     path = save(CACHE_NAME, json.dumps({"version": CACHE_VERSION, "prices": fresh + earlier}))
-    warning = f"No whole catalog came for {', '.join(failed)} ({cause}); earlier prices are kept."
+    warning = (
+        f"The catalogs of {', '.join(failed)} didn't arrive in full ({cause}); "
+        "their earlier prices are kept."
+    )
     providers = tuple(sorted({row["provider"] for row in fresh}))
     return PriceUpdate(path, len(fresh), providers, (warning,) if failed else ())

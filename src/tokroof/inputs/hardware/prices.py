@@ -1,4 +1,4 @@
-"""Rental prices: the dated snapshot, under its refreshed copy, under the user's own table."""
+"""Rental prices. The user's table overrides refreshed prices, which override the shipped ones."""
 
 import json
 import os
@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from datetime import date
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from tokroof.core.specs.price import Price
 from tokroof.errors import InputError
@@ -18,17 +19,23 @@ CACHE_NAME = "prices.json"
 CACHE_VERSION = 1
 STALE_DAYS = 183
 
-_Stamp = tuple[str, int, int, int]
+
+class _Stamp(NamedTuple):
+    """A cache key for a file, which changes when the file does."""
+
+    path: str
+    size: int | None = None  # None where there is no file
+    modified_ns: int = 0
+    inode: int = 0
 
 
 def _stamp(path: StrPath) -> _Stamp:
-    """A path with what changes when its file does. The size is -1 where there is no file."""
     path = os.fspath(path)
     try:
         stat = os.stat(os.path.expanduser(path))  # noqa: PTH111, PTH116 (Path is 5 times slower)
     except (OSError, ValueError):
-        return path, -1, 0, 0
-    return path, stat.st_size, stat.st_mtime_ns, stat.st_ino
+        return _Stamp(path)
+    return _Stamp(path, stat.st_size, stat.st_mtime_ns, stat.st_ino)
 
 
 def _stamps(path: StrPath | None) -> tuple[_Stamp, _Stamp | None]:
@@ -59,14 +66,14 @@ def read_cache(path: str) -> list[Price]:
 @lru_cache(maxsize=8)
 def _load(cached: _Stamp, own: _Stamp | None) -> tuple[Price, ...]:
     prices = [Price(**row) for row in json.loads((DATA / "prices.json").read_bytes())["prices"]]
-    if cached[1] >= 0:
-        fresh = read_cache(cached[0])
+    if cached.size is not None:
+        fresh = read_cache(cached.path)
         providers = {price.provider for price in fresh}
         prices = fresh + [price for price in prices if price.provider not in providers]
     if own:
         from tokroof.inputs.hardware.price_file import read_prices
 
-        mine = read_prices(Path(own[0]))
+        mine = read_prices(Path(own.path))
         gpus = {price.gpu for price in mine}
         prices = mine + [price for price in prices if price.gpu not in gpus]
     # Of two equal prices, the newer is the likelier to hold.

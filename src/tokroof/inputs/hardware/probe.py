@@ -75,7 +75,9 @@ def cpu() -> Found:
     listed = re.search(r"^model name\s*:(.+)", _file("/proc/cpuinfo"), re.M)
     name = listed[1] if listed else _output("sysctl", "-n", "machdep.cpu.brand_string")
     name = " ".join((name or platform.processor() or platform.machine() or "CPU").split())
-    vendor = next((v for v in ("AMD", "Intel", "Apple") if v.lower() in name.lower()), "other")
+    vendor = next(
+        (brand for brand in ("AMD", "Intel", "Apple") if brand.lower() in name.lower()), "other"
+    )
     return Found(name, vendor, system_memory_bytes(), shared=True)
 
 

@@ -1,4 +1,4 @@
-"""From figures in datasheet units, a catalog row or a user's file alike, to a `Device`."""
+"""Builds a `Device` from a catalog row or a user's file. Both are in datasheet units."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -56,19 +56,21 @@ def build_device(
     spec: Spec, reference: str, memory_gb: float | None = None, notes: tuple[str, ...] = ()
 ) -> Device:
     """The device with this much memory, or with its usual size."""
-    said = list(notes)
+    all_notes = list(notes)
     size_gb = memory_gb or spec.get("memory_gb")
     if variant := spec.get("variants", {}).get(f"{size_gb or 0:g}"):
         spec = {**spec, **variant}
-        said.append(
+        all_notes.append(
             f"With {size_gb:g} GB it is another part: {spec['bandwidth_gb_s']:g} GB/s "
             f"and {spec['tflops']:g} TFLOPS."
         )
     usable_bytes = visible_bytes(spec, size_gb) if size_gb else None
     if usable_bytes:
-        said += _memory_notes(spec, memory_gb, usable_bytes)
+        all_notes += _memory_notes(spec, memory_gb, usable_bytes)
     if dies := spec.get("dies"):
-        said.append(f"Engines see one {spec['name']} as {dies} GPUs; these figures are their sum.")
+        all_notes.append(
+            f"Engines see one {spec['name']} as {dies} GPUs; these figures are their sum."
+        )
     name = spec["name"]
     if memory_gb and "memory_gb" in spec:
         name = name.replace(f" {spec['memory_gb']:g}GB", f" {memory_gb:g}GB")
@@ -110,5 +112,5 @@ def build_device(
         grade=spec.get("grade", "measured" if measured_bytes_s else "user-described"),
         sources=spec.get("sources", ""),
         unverified=tuple(spec.get("unverified", ())),
-        notes=tuple(said),
+        notes=tuple(all_notes),
     )

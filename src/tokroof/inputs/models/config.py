@@ -16,9 +16,14 @@ _GENERATING = ("CausalLM", "ConditionalGeneration", "LMHeadModel", "ChatModel")
 _ENCODERS = ("bert", "berta", "electra", "mpnet", "t5", "bart", "whisper", "clip", "vit", "siglip")
 # Defaults that decide a model's size. A saved config states them, unless it is a nested one.
 _SIZING = (
-    "num_attention_heads", "num_key_value_heads", "intermediate_size", "vocab_size", "num_experts",
-    "num_experts_per_tok", "moe_intermediate_size",
-)  # fmt: skip
+    "num_attention_heads",
+    "num_key_value_heads",
+    "intermediate_size",
+    "vocab_size",
+    "num_experts",
+    "num_experts_per_tok",
+    "moe_intermediate_size",
+)
 
 
 def read_config(config: Any, name: str, source: str, quant_config: Any = None) -> Model:
@@ -32,23 +37,28 @@ def read_config(config: Any, name: str, source: str, quant_config: Any = None) -
     passed = {
         key: outer.stated[key] for key in ("tie_word_embeddings", "dtype") if key in outer.stated
     }
-    f = Fields(text | {key: x for key, x in passed.items() if x is not None}, source, model_type)
-    _refuse_encoder(outer, model_type)
-    if Trait.ONE_PART_LAYERS in f.traits and isinstance(f.get("layer_types"), list | str):
-        f.stated["num_hidden_layers"] = len(f.get("layer_types"))  # as transformers counts them
-    if model_type not in model_types():
-        _require_common_fields(f, model_type)
-
-    hidden, layers, vocab = f.hidden, read_layers(f), f.size("vocab_size")
-    tied = f.flag("tie_word_embeddings") and Trait.NEVER_TIED not in f.traits
-    embedding = f.size("word_embed_proj_dim", hidden)
-    per_layer = f.layers * f.optional("hidden_size_per_layer_input")
-    lookup = (0 if tied else vocab * embedding) + per_layer * f.optional(
-        "vocab_size_per_layer_input"
+    fields = Fields(
+        text | {key: value for key, value in passed.items() if value is not None},
+        source,
+        model_type,
     )
-    if Trait.LEARNED_POSITIONS in f.traits:
-        lookup += hidden * f.size("max_position_embeddings")
-    other = f.norm + hidden * per_layer + (vocab if f.flag("lm_head_bias") else 0)
+    _refuse_encoder(outer, model_type)
+    if Trait.ONE_PART_LAYERS in fields.traits and isinstance(fields.get("layer_types"), list | str):
+        fields.stated["num_hidden_layers"] = len(
+            fields.get("layer_types")
+        )  # as transformers counts them
+    if model_type not in model_types():
+        _require_common_fields(fields, model_type)
+
+    hidden, layers, vocab = fields.hidden, read_layers(fields), fields.size("vocab_size")
+    tied = fields.flag("tie_word_embeddings") and Trait.NEVER_TIED not in fields.traits
+    embedding = fields.size("word_embed_proj_dim", hidden)
+    per_layer = fields.layers * fields.optional("hidden_size_per_layer_input")
+    lookup = 0 if tied else vocab * embedding
+    lookup += per_layer * fields.optional("vocab_size_per_layer_input")
+    if Trait.LEARNED_POSITIONS in fields.traits:
+        lookup += hidden * fields.size("max_position_embeddings")
+    other = fields.norm + hidden * per_layer + (vocab if fields.flag("lm_head_bias") else 0)
     if embedding != hidden:
         other += 2 * hidden * embedding
     model = Model(
@@ -62,16 +72,18 @@ def read_config(config: Any, name: str, source: str, quant_config: Any = None) -
         other_parameters=other,
         tower_parameters=tower_parameters(outer, hidden),
         tied=tied,
-        max_context=_max_context(f),
-        weights=_DTYPES.get(str(f.get("dtype")).removeprefix("torch."), "bf16"),
+        max_context=_max_context(fields),
+        weights=_DTYPES.get(str(fields.get("dtype")).removeprefix("torch."), "bf16"),
     )
-    model = with_quantization(model, layers, outer, f, quant_config)
+    model = with_quantization(model, layers, outer, fields, quant_config)
     if model_type not in model_types():
-        f.warnings.insert(0, _assumed(model_type, model))
-    elif text is config and (absent := [k for k in _SIZING if k in f.defaulted]):
-        taken = ", ".join(f"{key} {f.defaults[key]}" for key in absent)
-        f.warnings.append(f"The config lacks fields, so {model_type}'s defaults stand: {taken}.")
-    return replace(model, warnings=tuple(dict.fromkeys(f.warnings + outer.warnings)))
+        fields.warnings.insert(0, _assumed(model_type, model))
+    elif text is config and (absent := [key for key in _SIZING if key in fields.defaulted]):
+        taken = ", ".join(f"{key} {fields.defaults[key]}" for key in absent)
+        fields.warnings.append(
+            f"The config lacks fields, so {model_type}'s defaults are used: {taken}."
+        )
+    return replace(model, warnings=tuple(dict.fromkeys(fields.warnings + outer.warnings)))
 
 
 def _model_type(config: dict[str, Any], text: dict[str, Any]) -> str:
@@ -91,37 +103,36 @@ def _refuse_encoder(outer: Fields, model_type: str) -> None:
         )
 
 
-def _require_common_fields(f: Fields, model_type: str) -> None:
+def _require_common_fields(fields: Fields, model_type: str) -> None:
     needed = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
-    if model_type and (absent := [key for key in needed if f.get(key) is None]):
+    if model_type and (absent := [key for key in needed if fields.get(key) is None]):
         raise InputError(
-            f"{f.source} has the unknown model type {model_type!r} and no {absent[0]}, so the "
+            f"{fields.source} has the unknown model type {model_type!r} and no {absent[0]}, so the "
             "common rules can't read it; give a GGUF file of the model instead."
         )
 
 
-def _max_context(f: Fields) -> int | None:
+def _max_context(fields: Fields) -> int | None:
     """The stated limit, or the longer one that YaRN scaling sets."""
-    limit = f.optional("max_position_embeddings")
-    rope = f.section("rope_scaling") or f.section("rope_parameters")
+    limit = fields.optional("max_position_embeddings")
+    rope = fields.section("rope_scaling") or fields.section("rope_parameters")
     factor = rope.get("factor")
     yarn = "yarn" in (rope.get("rope_type"), rope.get("type"))
     if yarn and isinstance(factor, int | float) and 1 <= factor <= 1024:
-        original = Fields(rope, f.source).optional("original_max_position_embeddings")
+        original = Fields(rope, fields.source).optional("original_max_position_embeddings")
         limit = max(limit, round(original * factor))
     return limit or None
 
 
 def _assumed(model_type: str, model: Model) -> str:
-    windows = any(attention.window for _, attention in model.attention)
+    """The warning for a model type that tokroof doesn't know."""
+    cause = "The config has no model_type"
+    if model_type:
+        cause = f"Model type {model_type!r} is unknown"
+    windowed = any(attention.window for _, attention in model.attention)
+    reach = "a sliding window as the config states it" if windowed else "attention over all tokens"
+    embeddings = "tied embeddings" if model.tied else "untied embeddings"
     return (
-        (f"Model type {model_type!r} is unknown" if model_type else "The config has no model_type")
-        + ", so its size is a guess by the common rules: gated MLPs, "
-        + (
-            "a sliding window as the config states it, "
-            if windows
-            else "attention over all tokens, "
-        )
-        + ("tied embeddings" if model.tied else "untied embeddings")
-        + ", and no effect from fields that tokroof doesn't know."
+        f"{cause}, so its size is a guess by the common rules: gated MLPs, {reach}, {embeddings}, "
+        "and no effect from fields that tokroof doesn't know."
     )

@@ -143,7 +143,7 @@ class Fields:
     def items(self, name: str) -> list[Any]:
         """A list of names or numbers, empty where the field is off."""
         value = self.get(name) or []
-        if not isinstance(value, list) or not all(isinstance(x, str | int) for x in value):
+        if not isinstance(value, list) or not all(isinstance(item, str | int) for item in value):
             raise self.wrong(name, "a list of names or whole numbers")
         if len(value) > MAX_LAYERS:
             raise self.wrong(name, f"a list of at most {MAX_LAYERS:,} entries")

@@ -108,7 +108,7 @@ class Repository:
             )
         if isinstance(error, errors.RepositoryNotFoundError):
             return (
-                f"No folder and no hub model {self.id}.{hint} Check the spelling; "
+                f"No folder and no hub model is named {self.id}.{hint} Check the spelling; "
                 "for a private model set HF_TOKEN."
             )
         if isinstance(error, errors.RevisionNotFoundError):

@@ -31,153 +31,172 @@ def read_layers(config: Fields) -> list[Layer]:
     cross = set(config.items("cross_attention_layers"))
     first_sharing = config.layers - config.optional("num_kv_shared_layers", config.layers - 1)
     layers: list[Layer] = []
-    for i, (kind, own) in enumerate(zip(kinds, _own_fields(config), strict=True)):
-        f, shares = config.overridden(own) if own else config, i >= first_sharing
+    for index, (kind, own) in enumerate(zip(kinds, _own_fields(config), strict=True)):
+        fields = config.overridden(own) if own else config
+        shares_cache = index >= first_sharing
         if kind in ("dense", "experts"):
-            layers.append((None, _experts(f) if kind == "experts" else _dense(f)))
+            layers.append((None, _experts(fields) if kind == "experts" else _dense(fields)))
             continue
-        mixer = _mixer(f, kind, shares)
-        if i in cross and isinstance(mixer, Attention):  # it reads an image, and text has none
+        mixer = _mixer(fields, kind, shares_cache)
+        if index in cross and isinstance(mixer, Attention):  # it reads an image, and text has none
             mixer = replace(mixer, shares_cache=True, attended=1)
-        if Trait.ONE_PART_LAYERS in f.traits:
+        if Trait.ONE_PART_LAYERS in fields.traits:
             layers.append((mixer, None))
         else:
-            wide = shares and f.flag("use_double_wide_mlp")
-            layers.append((mixer, _experts(f) if routed[i] else _dense(f, 2 if wide else 1)))
+            wide = shares_cache and fields.flag("use_double_wide_mlp")
+            layers.append(
+                (mixer, _experts(fields) if routed[index] else _dense(fields, 2 if wide else 1))
+            )
     return layers
 
 
-def _own_fields(f: Fields) -> list[dict[str, Any]]:
+def _own_fields(config: Fields) -> list[dict[str, Any]]:
     """For each layer, the fields in which it differs from the config."""
-    stated = {key.lstrip("0") or "0": value for key, value in f.section("per_layer_config").items()}
-    sections = Fields(stated, f"{f.source}, per_layer_config")
-    own = [dict(sections.section(str(i))) for i in range(f.layers)]
-    for fields, indexer in zip(own, f.items("indexer_types"), strict=False):
+    stated = {
+        key.lstrip("0") or "0": value for key, value in config.section("per_layer_config").items()
+    }
+    sections = Fields(stated, f"{config.source}, per_layer_config")
+    own = [dict(sections.section(str(i))) for i in range(config.layers)]
+    for fields, indexer in zip(own, config.items("indexer_types"), strict=False):
         if indexer == "shared":  # it reads the tokens that an earlier layer chose
             fields["index_head_dim"] = None
     return own
 
 
-def _each_layer(f: Fields, name: str, values: list[Any]) -> list[Any]:
-    if len(values) != f.layers:
-        f.warnings.append(
-            f"The config's {name} lists {len(values)} layers of {f.layers}; its pattern was "
+def _each_layer(config: Fields, name: str, values: list[Any]) -> list[Any]:
+    if len(values) != config.layers:
+        config.warnings.append(
+            f"The config's {name} lists {len(values)} layers of {config.layers}; its pattern was "
             "repeated or cut to fit."
         )
-    return list(islice(cycle(values), f.layers))
+    return list(islice(cycle(values), config.layers))
 
 
-def _mixer_kinds(f: Fields) -> list[str]:
+def _mixer_kinds(config: Fields) -> list[str]:
     def every(period: int, others: str, offset: int = -1) -> list[str]:
-        return ["full" if i % period == offset % period else others for i in range(f.layers)]
+        return ["full" if i % period == offset % period else others for i in range(config.layers)]
 
-    stated = f.get("layer_types")
-    if names := list(stated) if isinstance(stated, str) else f.items("layer_types"):
+    stated = config.get("layer_types")
+    if names := list(stated) if isinstance(stated, str) else config.items("layer_types"):
         if unknown := [name for name in names if name not in _KINDS]:
             raise InputError(
-                f"{f.source} has layers of a kind that tokroof doesn't know, {unknown[0]!r:.40}; "
-                "give a GGUF file of the model instead."
+                f"{config.source} has layers of a kind that tokroof doesn't know, "
+                f"{unknown[0]!r:.40}; give a GGUF file of the model instead."
             )
-        return [_KINDS[name] for name in _each_layer(f, "layer_types", names)]
-    if Trait.COMPRESSED_ATTENTION in f.traits:
+        return [_KINDS[name] for name in _each_layer(config, "layer_types", names)]
+    if Trait.COMPRESSED_ATTENTION in config.traits:
         kinds = {ratio: kind for kind, ratio in _COMPRESSION.items()}
-        ratios = f.items("compress_ratios")[: f.layers]  # any more are the draft layers'
-        ratios = ratios or [4 if i > 2 and i % 2 else 128 for i in range(f.layers)]
+        ratios = config.items("compress_ratios")[: config.layers]  # any more are the draft layers'
+        ratios = ratios or [4 if i > 2 and i % 2 else 128 for i in range(config.layers)]
         if not set(ratios) <= set(kinds):
-            raise f.wrong("compress_ratios", "a list of 0, 4 and 128")
-        return [kinds[ratio] for ratio in _each_layer(f, "compress_ratios", ratios)]
-    if period := f.optional("full_attention_interval"):
+            raise config.wrong("compress_ratios", "a list of 0, 4 and 128")
+        return [kinds[ratio] for ratio in _each_layer(config, "compress_ratios", ratios)]
+    if period := config.optional("full_attention_interval"):
         return every(period, "recurrent")
-    if period := f.optional("attn_layer_period"):
-        return every(period, "recurrent", f.optional("attn_layer_offset"))
-    if Trait.ONE_PART_LAYERS in f.traits:
-        raise f.wrong("hybrid_override_pattern", "given, with a letter for each layer")
-    if Trait.MAMBA2 in f.traits:
-        return ["recurrent"] * f.layers
-    if f.optional("attention_chunk_size"):
-        if roped := f.items("no_rope_layers"):
-            return ["chunk" if x else "full" for x in _each_layer(f, "no_rope_layers", roped)]
-        return every(f.size("no_rope_layer_interval", 4), "chunk")
-    if not _window(f):
-        return ["full"] * f.layers
-    if isinstance(pattern := f.get("sliding_window_pattern"), str) and pattern.isalpha():
+    if period := config.optional("attn_layer_period"):
+        return every(period, "recurrent", config.optional("attn_layer_offset"))
+    if Trait.ONE_PART_LAYERS in config.traits:
+        raise config.wrong("hybrid_override_pattern", "given, with a letter for each layer")
+    if Trait.MAMBA2 in config.traits:
+        return ["recurrent"] * config.layers
+    if config.optional("attention_chunk_size"):
+        if roped := config.items("no_rope_layers"):
+            return [
+                "chunk" if has_rope else "full"
+                for has_rope in _each_layer(config, "no_rope_layers", roped)
+            ]
+        return every(config.size("no_rope_layer_interval", 4), "chunk")
+    if not _window(config):
+        return ["full"] * config.layers
+    if isinstance(pattern := config.get("sliding_window_pattern"), str) and pattern.isalpha():
         return [
-            "window" if letter == "L" else "full" for letter in islice(cycle(pattern), f.layers)
+            "window" if letter == "L" else "full"
+            for letter in islice(cycle(pattern), config.layers)
         ]
-    if period := f.optional("sliding_window_pattern"):
+    if period := config.optional("sliding_window_pattern"):
         return every(period, "window")
-    first = 0 if Trait.UNIFORM_WINDOW in f.traits else f.optional("max_window_layers")
-    return ["window" if i >= first else "full" for i in range(f.layers)]
+    first = 0 if Trait.UNIFORM_WINDOW in config.traits else config.optional("max_window_layers")
+    return ["window" if i >= first else "full" for i in range(config.layers)]
 
 
-def _window(f: Fields) -> int:
-    return f.optional("sliding_window") if f.flag("use_sliding_window", True) else 0
+def _window(config: Fields) -> int:
+    return config.optional("sliding_window") if config.flag("use_sliding_window", True) else 0
 
 
-def _mixer(f: Fields, kind: str, shares_cache: bool) -> Attention | Recurrent:
+def _mixer(config: Fields, kind: str, shares_cache: bool) -> Attention | Recurrent:
     if kind == "recurrent":
-        return mixers.recurrent(f)
-    if Trait.COMPRESSED_ATTENTION in f.traits or kind in ("sparse", "compressed"):
-        return mixers.compressed_attention(f, _COMPRESSION.get(kind, 0), kind == "sparse")
-    window = {"window": _window(f), "chunk": f.optional("attention_chunk_size")}.get(kind)
-    return mixers.attention(f, window or None, shares_cache)
+        return mixers.recurrent(config)
+    if Trait.COMPRESSED_ATTENTION in config.traits or kind in ("sparse", "compressed"):
+        return mixers.compressed_attention(config, _COMPRESSION.get(kind, 0), kind == "sparse")
+    window = {"window": _window(config), "chunk": config.optional("attention_chunk_size")}.get(kind)
+    return mixers.attention(config, window or None, shares_cache)
 
 
-def _routed(f: Fields) -> list[bool]:
+def _routed(config: Fields) -> list[bool]:
     """Whether each layer's block has routed experts."""
-    indexes = range(f.layers)
-    if f.optional("num_experts") < 2 or not f.flag("enable_moe_block", True):
-        return [False] * f.layers
-    if kinds := f.items("mlp_layer_types")[: f.layers]:
-        return [kind != "dense" for kind in _each_layer(f, "mlp_layer_types", kinds)]
-    if f.get("moe_layers") is not None:
-        listed = set(f.items("moe_layers"))
+    indexes = range(config.layers)
+    if config.optional("num_experts") < 2 or not config.flag("enable_moe_block", True):
+        return [False] * config.layers
+    if kinds := config.items("mlp_layer_types")[: config.layers]:
+        return [kind != "dense" for kind in _each_layer(config, "mlp_layer_types", kinds)]
+    if config.get("moe_layers") is not None:
+        listed = set(config.items("moe_layers"))
         return [i in listed for i in indexes]
-    if isinstance(f.get("moe_layer_freq"), list) and (marks := f.items("moe_layer_freq")):
-        return [bool(mark) for mark in _each_layer(f, "moe_layer_freq", marks)]
-    period, offset = f.optional("expert_layer_period"), f.optional("expert_layer_offset")
-    if not period and (period := f.optional("decoder_sparse_step")):
+    if isinstance(config.get("moe_layer_freq"), list) and (marks := config.items("moe_layer_freq")):
+        return [bool(mark) for mark in _each_layer(config, "moe_layer_freq", marks)]
+    period, offset = config.optional("expert_layer_period"), config.optional("expert_layer_offset")
+    if not period and (period := config.optional("decoder_sparse_step")):
         offset = period - 1
-    period = period or f.size("moe_layer_freq", 1)
-    first, dense = f.optional("first_k_dense_replace"), set(f.items("mlp_only_layers"))
+    period = period or config.size("moe_layer_freq", 1)
+    first, dense = config.optional("first_k_dense_replace"), set(config.items("mlp_only_layers"))
     return [i >= first and i % period == offset and i not in dense for i in indexes]
 
 
-def _mlp(f: Fields, hidden: int, width: int, bias: bool = False) -> int:
-    inputs = 1 if Trait.PLAIN_MLP in f.traits else 2
+def _mlp(config: Fields, hidden: int, width: int, bias: bool = False) -> int:
+    inputs = 1 if Trait.PLAIN_MLP in config.traits else 2
     return (inputs + 1) * hidden * width + (inputs * width + hidden if bias else 0)
 
 
-def _block_extras(f: Fields) -> int:
+def _block_extras(config: Fields) -> int:
     """A block's norms, and the gate that lets in this layer's own embedding."""
-    own_embedding = f.optional("hidden_size_per_layer_input")
-    gate = f.hidden * (2 * own_embedding + 1) if own_embedding else 0
-    return gate + (0 if Trait.PARALLEL in f.traits else f.part_norms)
+    own_embedding = config.optional("hidden_size_per_layer_input")
+    gate = config.hidden * (2 * own_embedding + 1) if own_embedding else 0
+    return gate + (0 if Trait.PARALLEL in config.traits else config.part_norms)
 
 
-def _dense(f: Fields, widening: int = 1) -> Dense:
-    usual = 4 * f.hidden if Trait.PLAIN_MLP in f.traits else 0
-    name = "shared_intermediate_size" if Trait.SHARED_MLP in f.traits else "intermediate_size"
-    width = widening * (f.optional("intermediate_size_mlp") or f.size(name, usual))
+def _dense(config: Fields, widening: int = 1) -> Dense:
+    usual = 4 * config.hidden if Trait.PLAIN_MLP in config.traits else 0
+    name = "shared_intermediate_size" if Trait.SHARED_MLP in config.traits else "intermediate_size"
+    width = widening * (config.optional("intermediate_size_mlp") or config.size(name, usual))
     return Dense(
-        parameters=_mlp(f, f.hidden, width, f.flag("mlp_bias")) + _block_extras(f), width=width
+        parameters=_mlp(config, config.hidden, width, config.flag("mlp_bias"))
+        + _block_extras(config),
+        width=width,
     )
 
 
-def _experts(f: Fields) -> Experts:
-    hidden, experts, chosen = f.hidden, f.size("num_experts"), f.size("num_experts_per_tok")
+def _experts(config: Fields) -> Experts:
+    hidden, experts, chosen = (
+        config.hidden,
+        config.size("num_experts"),
+        config.size("num_experts_per_tok"),
+    )
     if chosen > experts:
-        raise f.wrong("num_experts_per_tok", f"at most the {experts} experts")
-    width = f.optional("moe_intermediate_size") or f.size("intermediate_size")
-    shared_width = f.optional("shared_intermediate_size") or f.optional("n_shared_experts") * width
-    if Trait.MLP_BESIDE_EXPERTS in f.traits:
-        shared_width = f.size("intermediate_size")
-    latent = f.optional("moe_latent_size")  # experts work in a narrower space, projected in and out
-    shared = hidden * (experts + 2 * latent) + _mlp(f, hidden, shared_width)
+        raise config.wrong("num_experts_per_tok", f"at most the {experts} experts")
+    width = config.optional("moe_intermediate_size") or config.size("intermediate_size")
+    shared_width = (
+        config.optional("shared_intermediate_size") or config.optional("n_shared_experts") * width
+    )
+    if Trait.MLP_BESIDE_EXPERTS in config.traits:
+        shared_width = config.size("intermediate_size")
+    latent = config.optional(
+        "moe_latent_size"
+    )  # experts work in a narrower space, projected in and out
+    shared = hidden * (experts + 2 * latent) + _mlp(config, hidden, shared_width)
     return Experts(
         experts=experts,
         chosen=chosen,
-        expert_parameters=_mlp(f, latent or hidden, width, Trait.EXPERT_BIAS in f.traits),
+        expert_parameters=_mlp(config, latent or hidden, width, Trait.EXPERT_BIAS in config.traits),
         width=width,
-        shared_parameters=shared + _block_extras(f),
+        shared_parameters=shared + _block_extras(config),
     )

@@ -36,7 +36,7 @@ def load_model(model: StrPath | Model) -> Model:
     if os.path.exists(os.path.expanduser(model)):
         return _from_path(model)
     is_file = text.lower().endswith((".json", ".gguf"))
-    # A mistyped file, in a folder that exists or too shallow for a repository, isn't the hub's.
+    # It is a mistyped local file if its folder exists, or if it is too short for org/repo/file.
     local = is_file and (text.count("/") < 2 or os.path.isdir(text.partition("/")[0]))
     if _HUB_ID.match(text) and not local:
         return _from_hub(text.rstrip("/"))
@@ -99,7 +99,7 @@ def _from_hub(text: str) -> Model:
     if file.lower().endswith(".gguf"):
         return hub_gguf(repository, file)
     if file not in ("", "config.json"):
-        raise InputError(f"{text!r:.200} is no config.json or GGUF file; give org/name alone.")
+        raise InputError(f"{text!r:.200} is not a config.json or a GGUF file; give org/name alone.")
     tag = rest[1:] if rest.startswith(":") else ""
     # The config of a repository of GGUF files is a stub, or the unquantised model's.
     quantised = tag or (not file and repository.id.lower().endswith("gguf"))

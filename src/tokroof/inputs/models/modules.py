@@ -15,7 +15,7 @@ _REGEX_PART = re.compile("|".join(map(re.escape, _AS_GLOB)) + r"|\[[\w-]+\]|[\w.
 
 
 class Modules:
-    """A config's regexes are never run, since one can take for ever: they become globs."""
+    """A set of module names. Regexes become globs, since a config's regex could run for ever."""
 
     def __init__(self, patterns: Iterable[str], config: Fields) -> None:
         self._parts: set[str] = set()
@@ -76,5 +76,7 @@ def _globs(regex: str) -> list[str]:
         parts = _REGEX_PART.findall(body)
         if "".join(parts) != body:
             break
-        globs.append("".join(_AS_GLOB.get(p, p) for p in parts) + ("" if text[-1:] == "$" else "*"))
+        globs.append(
+            "".join(_AS_GLOB.get(part, part) for part in parts) + ("" if text[-1:] == "$" else "*")
+        )
     return []

@@ -22,7 +22,9 @@ def tower_parameters(config: Fields, text_hidden: int) -> int:
 
 def _tower(config: Fields, name: str, text_hidden: int) -> int:
     # Kimi prefixes its fields, and Qwen2-VL's hidden_size is its output's.
-    tower = Fields({key.removeprefix("vt_"): x for key, x in config.section(name).items()}, name)
+    tower = Fields(
+        {key.removeprefix("vt_"): value for key, value in config.section(name).items()}, name
+    )
     hidden = tower.optional("embed_dim") or tower.hidden
     layers = tower.optional("depth") or tower.optional("encoder_layers") or tower.layers
     layers += tower.optional("num_global_layers")
