@@ -22,7 +22,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from mock_server import mock_server
 from real_engines import SMOL_ALIAS, SMOL_REPOSITORY, serving_llama
 
-from tokroof.bench.results import read_results
+from tokroof.benchmark.results import read_results
 
 TTFT_MS, TPOT_MS = 200, 20
 REQUESTS, INPUT, OUTPUT = 8, 64, 32  # on the real server

@@ -19,7 +19,7 @@ from tokroof.analysis.diagnosis.judge import diagnose
 from tokroof.analysis.diagnosis.verdict import check
 from tokroof.analysis.observed import Observation, Observed
 from tokroof.analysis.simulate import simulate
-from tokroof.bench.measurements import Point, gather
+from tokroof.benchmark.measurements import Point, gather
 from tokroof.core.predict import predict
 from tokroof.core.specs.load import Load
 from tokroof.core.specs.profile import METRICS

@@ -5,7 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from tokroof.analysis.estimate import estimate
-from tokroof.bench.measurements import Point, gather
+from tokroof.benchmark.measurements import Point, gather
 from tokroof.core.specs.load import Load
 
 SCRIPT = Path(__file__).parents[1] / "scripts" / "score_checks.py"

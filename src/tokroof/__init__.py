@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from tokroof.core.display import Displayed as _Displayed
 
 _EXPORTS = {
-    "bench.options": ("BenchOptions",),
-    "bench.record": ("BenchResult",),
-    "bench.results": ("read_results",),
-    "bench.run": ("bench",),
+    "benchmark.options": ("BenchOptions",),
+    "benchmark.record": ("BenchResult",),
+    "benchmark.results": ("read_results",),
+    "benchmark.run": ("bench",),
     "analysis.calibration.fitting": ("Calibration", "calibrate"),
     "analysis.compare": ("Comparison", "compare"),
     "core.specs.setup": ("Setup",),
@@ -77,10 +77,10 @@ if TYPE_CHECKING:
     from tokroof.analysis.simulate import SimulateOptions as SimulateOptions
     from tokroof.analysis.simulate import Simulation as Simulation
     from tokroof.analysis.simulate import simulate as simulate
-    from tokroof.bench.options import BenchOptions as BenchOptions
-    from tokroof.bench.record import BenchResult as BenchResult
-    from tokroof.bench.results import read_results as read_results
-    from tokroof.bench.run import bench as bench
+    from tokroof.benchmark.options import BenchOptions as BenchOptions
+    from tokroof.benchmark.record import BenchResult as BenchResult
+    from tokroof.benchmark.results import read_results as read_results
+    from tokroof.benchmark.run import bench as bench
     from tokroof.core.estimate import Estimate as Estimate
     from tokroof.core.specs.load import Load as Load
     from tokroof.core.specs.setup import Setup as Setup

@@ -11,7 +11,7 @@ from measured import checks, point, results, vllm_text
 from tokroof.analysis.calibration.factors import GROUPS
 from tokroof.analysis.calibration.fitting import calibrate
 from tokroof.analysis.estimate import estimate
-from tokroof.bench.measurements import Point
+from tokroof.benchmark.measurements import Point
 from tokroof.core.specs.load import Load
 from tokroof.core.specs.profile import METRICS
 from tokroof.core.specs.setup import Setup

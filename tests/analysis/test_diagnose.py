@@ -10,8 +10,8 @@ from measured import checks, point, results, vllm_text
 
 from tokroof.analysis.diagnosis.judge import diagnose
 from tokroof.analysis.estimate import estimate
-from tokroof.bench import measurements
-from tokroof.bench.measurements import Point
+from tokroof.benchmark import measurements
+from tokroof.benchmark.measurements import Point
 from tokroof.core.specs.load import Load
 from tokroof.core.specs.setup import Setup
 from tokroof.errors import InputError

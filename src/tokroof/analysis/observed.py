@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokroof.bench.measurements import Measurements, Point, Stated
-from tokroof.bench.record import LEAST_PREFIX_HIT, ServerLoad
-from tokroof.bench.results import read_results
+from tokroof.benchmark.measurements import Measurements, Point, Stated
+from tokroof.benchmark.record import LEAST_PREFIX_HIT, ServerLoad
+from tokroof.benchmark.results import read_results
 from tokroof.core.estimate import Estimate
 from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.device import Device

@@ -11,7 +11,7 @@ import numpy as np
 
 from tokroof.analysis.estimate import priced
 from tokroof.analysis.fixes import find_fixes
-from tokroof.bench.metrics import Summary, summarize
+from tokroof.benchmark.metrics import Summary, summarize
 from tokroof.core.display import Displayed
 from tokroof.core.estimate import Estimate, Fix
 from tokroof.core.predict import predict

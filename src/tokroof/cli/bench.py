@@ -6,7 +6,7 @@ from typing import Annotated
 
 import click
 
-from tokroof.bench.options import BenchOptions
+from tokroof.benchmark.options import BenchOptions
 from tokroof.cli.flags import Argument, Group, Option
 from tokroof.cli.output import ReportOutput
 from tokroof.inputs.files import check_writable
@@ -77,7 +77,7 @@ def command(
     TOKROOF_API_KEY is sent to the URL. If it is unset, OPENAI_API_KEY is sent, but only to
     localhost or https://api.openai.com. Ctrl-C keeps what was measured.
     """
-    from tokroof.bench.run import bench  # slow to import, and --help loads this module
+    from tokroof.benchmark.run import bench
 
     if out:
         check_writable(out)

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Annotated
 
 from tokroof.analysis.observed import with_typed_lengths
-from tokroof.bench.measurements import Measurements
-from tokroof.bench.results import MAX_FILE_BYTES, parse_results, read_results
+from tokroof.benchmark.measurements import Measurements
+from tokroof.benchmark.results import MAX_FILE_BYTES, parse_results, read_results
 from tokroof.cli.flags import Group
 from tokroof.cli.options import load_flags
 from tokroof.inputs.files import decode

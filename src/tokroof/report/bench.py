@@ -3,8 +3,8 @@
 import json
 from collections.abc import Callable, Sequence
 
-from tokroof.bench.metrics import Stats
-from tokroof.bench.record import BenchResult, Level
+from tokroof.benchmark.metrics import Stats
+from tokroof.benchmark.record import BenchResult, Level
 from tokroof.inputs.files import StrPath, write_text
 from tokroof.report.document import Block, Document, Grid, Text, footnotes
 from tokroof.report.export import to_data

@@ -14,7 +14,7 @@ from tokroof.analysis.diagnosis.judge import Diagnosis
 from tokroof.analysis.estimate import Sweep
 from tokroof.analysis.planning.result import Plan
 from tokroof.analysis.simulate import Simulation
-from tokroof.bench.record import BenchResult
+from tokroof.benchmark.record import BenchResult
 from tokroof.report.document import Document
 from tokroof.report.markup import Child, Html, tag
 from tokroof.report.views.check import diagnosis_view

@@ -12,7 +12,7 @@ from tokroof.analysis.fits import Fits
 from tokroof.analysis.listing import GpuList, PriceList
 from tokroof.analysis.planning.result import Plan
 from tokroof.analysis.simulate import Simulation
-from tokroof.bench.record import BenchResult
+from tokroof.benchmark.record import BenchResult
 from tokroof.core.estimate import Estimate
 from tokroof.inputs.hardware.detect import Detection
 from tokroof.report.bench import bench_document

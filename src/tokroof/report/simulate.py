@@ -1,7 +1,7 @@
 """A simulation in words."""
 
 from tokroof.analysis.simulate import Simulation
-from tokroof.bench.metrics import Stats
+from tokroof.benchmark.metrics import Stats
 from tokroof.core.uncertainty import BASES
 from tokroof.report.document import Block, Document, Grid, Text, footnotes
 from tokroof.report.estimate import (

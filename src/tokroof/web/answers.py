@@ -12,8 +12,8 @@ from tokroof.analysis.observed import with_typed_lengths
 from tokroof.analysis.planning.args import parse_budget, parse_target
 from tokroof.analysis.planning.request import GPU_CLASSES, Ownership, PlanOptions
 from tokroof.analysis.planning.search import plan
-from tokroof.bench.measurements import Measurements
-from tokroof.bench.results import parse_results
+from tokroof.benchmark.measurements import Measurements
+from tokroof.benchmark.results import parse_results
 from tokroof.core.specs.device import Device
 from tokroof.core.specs.model import Model
 from tokroof.engines.registry import find_engine

@@ -20,7 +20,7 @@ from tokroof.analysis.calibration.factors import (
 )
 from tokroof.analysis.calibration.next_run import next_run
 from tokroof.analysis.observed import AtLoad, Observed, Results, half_range, load_fields, observe
-from tokroof.bench.measurements import Measurements
+from tokroof.benchmark.measurements import Measurements
 from tokroof.core.display import Displayed
 from tokroof.core.estimate import Estimate
 from tokroof.core.predict import predict

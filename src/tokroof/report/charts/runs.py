@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from tokroof.bench.metrics import Latency, Summary
+from tokroof.benchmark.metrics import Latency, Summary
 from tokroof.report.charts import base
 from tokroof.report.charts.base import Chart, Json, plain, scatter
 from tokroof.units import show_ms, show_number

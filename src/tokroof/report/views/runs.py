@@ -1,8 +1,8 @@
 """Simulations and benchmarks."""
 
 from tokroof.analysis.simulate import Simulation
-from tokroof.bench.metrics import Latency, Summary
-from tokroof.bench.record import BenchResult, describe_load
+from tokroof.benchmark.metrics import Latency, Summary
+from tokroof.benchmark.record import BenchResult, describe_load
 from tokroof.report.charts.base import axis, log_axis
 from tokroof.report.charts.runs import lines, percentiles
 from tokroof.report.estimate import hardware

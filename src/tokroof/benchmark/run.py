@@ -8,13 +8,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import UTC, datetime
 
-from tokroof.bench.address import Address, parse_address
-from tokroof.bench.checks import doubts
-from tokroof.bench.client import Client
-from tokroof.bench.handshake import Sender, identify, prepare, refuse_if_hopeless
-from tokroof.bench.level import LevelRun
-from tokroof.bench.options import BenchOptions, LevelLoad
-from tokroof.bench.record import BenchResult, Identity
+from tokroof.benchmark.address import Address, parse_address
+from tokroof.benchmark.checks import doubts
+from tokroof.benchmark.client import Client
+from tokroof.benchmark.handshake import Sender, identify, prepare, refuse_if_hopeless
+from tokroof.benchmark.level import LevelRun
+from tokroof.benchmark.options import BenchOptions, LevelLoad
+from tokroof.benchmark.record import BenchResult, Identity
 
 _POLL_S = 0.1
 

@@ -7,8 +7,8 @@ import math
 import re
 from typing import Any
 
-from tokroof.bench.importers.fields import Fields, Findings, offered_load
-from tokroof.bench.measurements import Point, Stated
+from tokroof.benchmark.importers.fields import Fields, Findings, offered_load
+from tokroof.benchmark.measurements import Point, Stated
 
 # The printed labels, and the JSON keys that they stand for.
 _LABELS = {

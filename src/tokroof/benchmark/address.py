@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from tokroof.bench.options import ENDPOINTS
+from tokroof.benchmark.options import ENDPOINTS
 from tokroof.errors import InputError
 
 KEY_VARIABLE = "TOKROOF_API_KEY"

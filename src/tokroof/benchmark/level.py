@@ -6,11 +6,11 @@ import random
 from collections import Counter
 from time import perf_counter, thread_time
 
-from tokroof.bench.handshake import Sender
-from tokroof.bench.metrics import summarize
-from tokroof.bench.monitor import Monitor
-from tokroof.bench.options import BenchOptions, LevelLoad
-from tokroof.bench.record import Level, Timing, describe_load
+from tokroof.benchmark.handshake import Sender
+from tokroof.benchmark.metrics import summarize
+from tokroof.benchmark.monitor import Monitor
+from tokroof.benchmark.options import BenchOptions, LevelLoad
+from tokroof.benchmark.record import Level, Timing, describe_load
 
 _TICK_S = 0.01
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
-from tokroof.bench.record import ServerLoad
+from tokroof.benchmark.record import ServerLoad
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,8 +2,8 @@
 
 import re
 
-from tokroof.bench.importers.fields import Fields, Findings
-from tokroof.bench.measurements import Point, Stated
+from tokroof.benchmark.importers.fields import Fields, Findings
+from tokroof.benchmark.measurements import Point, Stated
 
 _LINE = re.compile(r"((?:prompt )?eval (?:count|duration|rate)) ?: ?(\S+)")
 _COMMAND = re.compile(r"\bollama run (?:--verbose )?(\w\S{0,200})")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tokroof.bench.measurements import Point
+from tokroof.benchmark.measurements import Point
 from tokroof.errors import InputError
 from tokroof.inputs.tables import Table, column_key
 

@@ -4,10 +4,10 @@ import json
 import re
 from collections.abc import Callable
 
-from tokroof.bench.importers import aiperf, guidellm, llamacpp, ollama, own, vllm
-from tokroof.bench.importers.fields import Fields, Findings
-from tokroof.bench.measurements import Measurements, gather
-from tokroof.bench.record import FORMAT
+from tokroof.benchmark.importers import aiperf, guidellm, llamacpp, ollama, own, vllm
+from tokroof.benchmark.importers.fields import Fields, Findings
+from tokroof.benchmark.measurements import Measurements, gather
+from tokroof.benchmark.record import FORMAT
 from tokroof.errors import InputError
 from tokroof.inputs.files import MAX_TEXT_BYTES, StrPath, check_containers, read_text
 from tokroof.units import MIB, show_bytes

@@ -8,10 +8,10 @@ from typing import Any
 
 import aiohttp
 
-from tokroof.bench.address import Address
-from tokroof.bench.options import ENDPOINTS
-from tokroof.bench.record import Timing
-from tokroof.bench.stream import Failure, Reply, error_message
+from tokroof.benchmark.address import Address
+from tokroof.benchmark.options import ENDPOINTS
+from tokroof.benchmark.record import Timing
+from tokroof.benchmark.stream import Failure, Reply, error_message
 from tokroof.units import MIB, show_ms
 
 _MAX_PAGE_BYTES = 16 * MIB

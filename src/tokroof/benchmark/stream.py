@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from tokroof.bench.options import MAX_LENGTH
-from tokroof.bench.record import Timing
+from tokroof.benchmark.options import MAX_LENGTH
+from tokroof.benchmark.record import Timing
 from tokroof.units import MIB
 
 _OUTPUT_KEYS = ("content", "reasoning_content", "reasoning", "tool_calls", "refusal")

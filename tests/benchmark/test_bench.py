@@ -16,15 +16,15 @@ from itertools import pairwise
 import pytest
 from mock_server import mock_server
 
-from tokroof.bench import level as level_module
-from tokroof.bench.address import parse_address
-from tokroof.bench.level import poisson_arrivals
-from tokroof.bench.monitor import parse_metrics
-from tokroof.bench.options import BenchOptions
-from tokroof.bench.record import Timing
-from tokroof.bench.results import parse_results, read_results
-from tokroof.bench.run import bench
-from tokroof.bench.stream import Failure, Reply
+from tokroof.benchmark import level as level_module
+from tokroof.benchmark.address import parse_address
+from tokroof.benchmark.level import poisson_arrivals
+from tokroof.benchmark.monitor import parse_metrics
+from tokroof.benchmark.options import BenchOptions
+from tokroof.benchmark.record import Timing
+from tokroof.benchmark.results import parse_results, read_results
+from tokroof.benchmark.run import bench
+from tokroof.benchmark.stream import Failure, Reply
 
 KEY = "sk-test/0123456789+abcdef"
 SMALL = "--input", 64, "--output", 8, "--requests", 4
@@ -173,7 +173,7 @@ def test_the_time_limit_ends_a_level(load):
 
 
 def test_a_rate_is_bounded_in_streams(monkeypatch):
-    monkeypatch.setattr("tokroof.bench.options.MAX_STREAMS", 3)
+    monkeypatch.setattr("tokroof.benchmark.options.MAX_STREAMS", 3)
     with mock_server(ttft_s=0.5) as mock:
         (level,) = measure(mock, rate=(10_000,), requests=8).levels
     assert (mock.peak_running, level.failures) == (3, {"client_limit": 5})

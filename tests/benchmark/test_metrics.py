@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from tokroof.bench.metrics import Summary, summarize
+from tokroof.benchmark.metrics import Summary, summarize
 from tokroof.report.export import to_json
 
 # Sent, first token, end, tokens in, tokens out. The third has one token; the fourth failed.

@@ -3,8 +3,8 @@
 from statistics import fmean
 from typing import Any
 
-from tokroof.bench.importers.fields import Fields, Findings, offered_load
-from tokroof.bench.measurements import Point, Stated
+from tokroof.benchmark.importers.fields import Fields, Findings, offered_load
+from tokroof.benchmark.measurements import Point, Stated
 
 
 def _load(run: Fields, found: Findings) -> dict[str, Any]:

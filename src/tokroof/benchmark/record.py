@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tokroof.bench.metrics import Summary
+from tokroof.benchmark.metrics import Summary
 from tokroof.core.display import Displayed
 from tokroof.units import plural
 

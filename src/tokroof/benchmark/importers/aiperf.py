@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from tokroof.bench.importers.fields import Fields, Findings, offered_load
-from tokroof.bench.measurements import Point, Stated
+from tokroof.benchmark.importers.fields import Fields, Findings, offered_load
+from tokroof.benchmark.measurements import Point, Stated
 
 _MS_PER_UNIT = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3}
 _CSV_NAMES = {"overall_usage_prompt_cache_read_%": "overall_usage_prompt_cache_read_pct"}

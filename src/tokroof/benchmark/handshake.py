@@ -4,11 +4,11 @@ import contextlib
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tokroof.bench.address import KEY_VARIABLE
-from tokroof.bench.client import Client
-from tokroof.bench.prompts import MIN_WORDS, PromptSizer, prompt
-from tokroof.bench.record import Identity, Timing
-from tokroof.bench.stream import Failure
+from tokroof.benchmark.address import KEY_VARIABLE
+from tokroof.benchmark.client import Client
+from tokroof.benchmark.prompts import MIN_WORDS, PromptSizer, prompt
+from tokroof.benchmark.record import Identity, Timing
+from tokroof.benchmark.stream import Failure
 from tokroof.errors import InputError
 from tokroof.units import GIB
 

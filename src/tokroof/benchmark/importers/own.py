@@ -1,8 +1,8 @@
 """`tokroof bench`, from `--out` or `--json`."""
 
-from tokroof.bench.importers.fields import Fields, Findings
-from tokroof.bench.measurements import Point, Stated
-from tokroof.bench.record import FORMAT_VERSION
+from tokroof.benchmark.importers.fields import Fields, Findings
+from tokroof.benchmark.measurements import Point, Stated
+from tokroof.benchmark.record import FORMAT_VERSION
 
 
 def read_json(run: Fields, found: Findings) -> None:

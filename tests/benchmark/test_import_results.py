@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-from tokroof.bench.results import parse_results, read_results
+from tokroof.benchmark.results import parse_results, read_results
 from tokroof.errors import InputError
 
 BLOCK = """\

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from real_engines import SMOL_ALIAS
 
-from tokroof.bench.results import parse_results, read_results
+from tokroof.benchmark.results import parse_results, read_results
 
 
 @pytest.mark.parametrize("endpoint", ["chat", "completions"])

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
-from tokroof.bench.options import BenchOptions
-from tokroof.bench.record import LEAST_PREFIX_HIT, Level, Timing, describe_load
+from tokroof.benchmark.options import BenchOptions
+from tokroof.benchmark.record import LEAST_PREFIX_HIT, Level, Timing, describe_load
 from tokroof.units import plural, show_number
 
 _BUSY_CPU = 0.85

@@ -6,9 +6,9 @@ import re
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tokroof.bench.client import Client
-from tokroof.bench.record import ServerLoad
-from tokroof.bench.stream import Failure
+from tokroof.benchmark.client import Client
+from tokroof.benchmark.record import ServerLoad
+from tokroof.benchmark.stream import Failure
 
 # The engines' names, less the `_total` that only some give their counters.
 _MEANINGS = {

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tokroof.bench.importers.fields import Fields, Findings
-from tokroof.bench.measurements import Point, Stated
+from tokroof.benchmark.importers.fields import Fields, Findings
+from tokroof.benchmark.measurements import Point, Stated
 from tokroof.inputs.tables import column_key
 from tokroof.units import GIB, MIB
 
