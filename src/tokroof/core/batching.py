@@ -1,13 +1,18 @@
 """Continuous batching in the mean: what the closed loop and the open loop have in common."""
 
+import functools
 from typing import NamedTuple
 
+from tokroof.core.arithmetic import NUMBERS
 from tokroof.core.replica import Replica
 from tokroof.core.specs.load import Load
 from tokroof.core.step import Step, step
 
 ENDLESS = 1e12  # the requests in a run that has no stated end
 _SMOOTH_FROM_SEQS = 32  # a cache that holds more requests than this is not rounded to whole ones
+
+# A search over rates or replicas asks for many of the same steps. Arrays can't be remembered.
+_remembered_step = functools.lru_cache(maxsize=1024)(step)
 
 
 class Lengths(NamedTuple):
@@ -92,12 +97,14 @@ def prefill_chunk(
 
 def decode_step(replica: Replica, lengths: Lengths, num_decodes: float) -> Step:
     """A step of these requests with no prefill."""
-    return step(replica, num_decodes, lengths.context)
+    timed = _remembered_step if replica.xp is NUMBERS else step
+    return timed(replica, num_decodes, lengths.context)
 
 
 def prefill_step(replica: Replica, lengths: Lengths, chunk: float, num_decodes: float) -> Step:
     """A step with a chunk of these requests' prompts, beside some of them decoding."""
-    return step(replica, num_decodes, lengths.context, chunk, lengths.cached, lengths.prompt)
+    timed = _remembered_step if replica.xp is NUMBERS else step
+    return timed(replica, num_decodes, lengths.context, chunk, lengths.cached, lengths.prompt)
 
 
 def cycle(

@@ -5,9 +5,8 @@ To add an operation, write its function and list it in `OPERATIONS`. The step, t
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import NamedTuple
 
 from tokroof.core.arithmetic import soft_max
 from tokroof.core.replica import Gpu
@@ -31,7 +30,8 @@ class Limit(StrEnum):
     DRAFT = "draft model"
 
 
-class OpTime(NamedTuple):
+@dataclass(slots=True)
+class OpTime:
     """One operation of a step, on one GPU."""
 
     name: str
@@ -49,7 +49,8 @@ class OpTime(NamedTuple):
 
     def scaled(self, share: float) -> "OpTime":
         """This share of the operation."""
-        return self._replace(
+        return replace(
+            self,
             bytes=self.bytes * share,
             flops=self.flops * share,
             seconds=self.seconds * share,

@@ -1,6 +1,6 @@
 """How the operations of one forward pass combine into its time."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from tokroof.core.arithmetic import soft_max
 from tokroof.core.offload import split_with_cpu
@@ -10,7 +10,8 @@ from tokroof.core.replica import Replica
 _HOST_KNEE = 4  # the host's launches and the GPU's work overlap almost fully
 
 
-class Step(NamedTuple):
+@dataclass(slots=True)
+class Step:
     """A step's time, and the operations that add up to it."""
 
     seconds: float
@@ -18,9 +19,10 @@ class Step(NamedTuple):
 
     def seconds_by_limit(self) -> dict[Limit, float]:
         """The step's time, by what each part of it waits for."""
-        seconds = dict.fromkeys(_LIMITS, 0.0)
+        seconds: dict[Limit, float] = {}
         for op in self.ops:
-            seconds[op.bound] += op.seconds
+            bound = op.bound
+            seconds[bound] = seconds.get(bound, 0) + op.seconds
         return seconds
 
     @property
@@ -30,7 +32,6 @@ class Step(NamedTuple):
         return str(max(seconds, key=seconds.__getitem__))
 
 
-_LIMITS = tuple(Limit)
 
 
 def step(

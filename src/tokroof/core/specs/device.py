@@ -41,6 +41,10 @@ class Device:
     unverified: tuple[str, ...] = ()  # the figures that have no source
     notes: tuple[str, ...] = ()  # what was assumed in choosing it, for the output to say
 
+    def __hash__(self) -> int:
+        """Every estimate looks its device up in a cache, and hashing every field is slow."""
+        return hash((self.slug, self.usable_bytes, self.bandwidth_bytes_s))
+
     @property
     def shares_memory(self) -> bool:
         """Whether its memory is the system's."""

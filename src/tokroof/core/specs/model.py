@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -96,7 +97,7 @@ class WeightBytes:
         return self.dense + self.experts + self.head + self.lookup + self.towers
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Model:
     """A model's shape, and the format of its checkpoint."""
 
@@ -119,30 +120,34 @@ class Model:
     fixed_expert_format: str | None = None  # experts released in this format and never widened
     warnings: tuple[str, ...] = ()
 
-    @property
+    def __hash__(self) -> int:
+        """Every estimate looks its model up in a cache, and hashing all the layers is slow."""
+        return hash((self.name, self.weights, self.parameters))
+
+    @cached_property
     def layers(self) -> int:
         return sum(group.count for group in self.groups)
 
-    @property
+    @cached_property
     def attention(self) -> list[tuple[int, Attention]]:
         """Layer count and mixer of each group with attention."""
         return [(g.count, g.mixer) for g in self.groups if isinstance(g.mixer, Attention)]
 
-    @property
+    @cached_property
     def expert_blocks(self) -> list[tuple[int, Experts]]:
         """Layer count and block of each group with routed experts."""
         return [(g.count, g.block) for g in self.groups if isinstance(g.block, Experts)]
 
-    @property
+    @cached_property
     def expert_layers(self) -> int:
         return sum(count for count, _ in self.expert_blocks)
 
-    @property
+    @cached_property
     def parts(self) -> int:
         """How many mixers and feed-forward blocks it has."""
         return sum(g.count * (bool(g.mixer) + bool(g.block)) for g in self.groups)
 
-    @property
+    @cached_property
     def parameters(self) -> int:
         """Unique parameters of the text decoder."""
         parts = (
@@ -150,24 +155,24 @@ class Model:
         )
         return sum(parts) + self.head_parameters + self.lookup_parameters + self.other_parameters
 
-    @property
+    @cached_property
     def expert_parameters(self) -> int:
         """Parameters of all routed experts."""
         return sum(n * block.experts * block.expert_parameters for n, block in self.expert_blocks)
 
-    @property
+    @cached_property
     def dense_parameters(self) -> int:
         """Parameters that every token runs through, the head aside."""
         outside = self.expert_parameters + self.head_parameters + self.lookup_parameters
         return self.parameters - outside
 
-    @property
+    @cached_property
     def active_parameters(self) -> int:
         """Parameters less the routed experts that a token doesn't choose."""
         idle = (n * (b.experts - b.chosen) * b.expert_parameters for n, b in self.expert_blocks)
         return self.parameters - sum(idle)
 
-    @property
+    @cached_property
     def state_elements(self) -> int:
         """Recurrent state of one sequence."""
         groups = self.groups
