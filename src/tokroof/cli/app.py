@@ -14,20 +14,46 @@ from tokroof.report.terminal import printable
 
 # Each has a module of its name, whose `command` is a function or a group of subcommands.
 COMMANDS = (
-    "estimate", "compare", "sweep", "plan", "simulate", "fits", "bench", "diagnose", "calibrate",
-    "model", "models", "gpus", "prices", "detect", "ui", "score", "refit",
-)  # fmt: skip
+    "estimate",
+    "compare",
+    "sweep",
+    "plan",
+    "simulate",
+    "fits",
+    "bench",
+    "diagnose",
+    "calibrate",
+    "model",
+    "models",
+    "gpus",
+    "prices",
+    "detect",
+    "ui",
+    "score",
+    "refit",
+)
 BAD_INPUT = 2
+INTERRUPTED = 130
 # What the engines and their benchmarks call our flags.
 _OUR_NAMES = {
-    "--concurrency": "--users", "--max-concurrency": "--users", "--request-rate": "--rate",
-    "--qps": "--rate", "--batch-size": "--batch", "--input-len": "--input",
-    "--output-len": "--output", "--max-model-len": "--max-context", "--dtype": "--weights",
-    "--tensor-parallel-size": "--tp", "--pipeline-parallel-size": "--pp",
-    "--quantization": "--weights", "--kv-cache-dtype": "--kv-dtype", "--enforce-eager": "--eager",
-    "--max-num-seqs": "--max-seqs", "--max-num-batched-tokens": "--token-budget",
+    "--concurrency": "--users",
+    "--max-concurrency": "--users",
+    "--request-rate": "--rate",
+    "--qps": "--rate",
+    "--batch-size": "--batch",
+    "--input-len": "--input",
+    "--output-len": "--output",
+    "--max-model-len": "--max-context",
+    "--dtype": "--weights",
+    "--tensor-parallel-size": "--tp",
+    "--pipeline-parallel-size": "--pp",
+    "--quantization": "--weights",
+    "--kv-cache-dtype": "--kv-dtype",
+    "--enforce-eager": "--eager",
+    "--max-num-seqs": "--max-seqs",
+    "--max-num-batched-tokens": "--token-budget",
     "--gpu-memory-utilization": "--memory-fraction",
-}  # fmt: skip
+}
 
 
 class _Commands(click.Group):
@@ -102,5 +128,5 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 0
     except KeyboardInterrupt:
-        status = 130
+        status = INTERRUPTED
     sys.exit(status)

@@ -7,13 +7,12 @@ from typing import Annotated
 import click
 
 from tokroof.bench.options import BenchOptions
-from tokroof.cli.flags import Argument, Group, Option
+from tokroof.cli.app import INTERRUPTED
+from tokroof.cli.flags import Argument, Option, flags_of
 from tokroof.cli.output import ReportOutput
 from tokroof.inputs.files import check_writable
 from tokroof.report.bench import bench_document, save_bench
 from tokroof.units import parse_count, parse_counts, parse_number, parse_seconds, parse_tokens
-
-INTERRUPTED = 130
 
 
 def _flags(
@@ -21,25 +20,29 @@ def _flags(
         str | None, Option(metavar="NAME", help="By default, the one that the server lists.")
     ] = None,
     users: Annotated[
-        str | None, Option(metavar="N,N", help="Requests kept in flight, a level each.")
+        str | None,
+        Option(metavar="N,N", help="Requests kept in flight. Each number is one level of load."),
     ] = None,
     rate: Annotated[
-        str | None, Option(metavar="R,R", help="Poisson arrivals a second, a level each.")
+        str | None,
+        Option(metavar="R,R", help="Poisson arrivals a second. Each number is one level of load."),
     ] = None,
     requests: Annotated[
         str | None,
-        Option(metavar="N", help="Requests a level. By default 4 a user, or 30 s of a rate."),
+        Option(
+            metavar="N", help="Requests in each level. Default: 4 for each user, or 30 s of a rate."
+        ),
     ] = None,
     input: Annotated[str, Option(metavar="TOKENS", help="Prompt length.")] = "512",
     output: Annotated[str, Option(metavar="TOKENS", help="Reply length.")] = "256",
     endpoint: Annotated[
         str | None, Option(metavar="NAME", help="chat (the default) or completions.")
     ] = None,
-    warmup: Annotated[str, Option(metavar="N", help="Unmeasured requests first.")] = "1",
+    warmup: Annotated[str, Option(metavar="N", help="Requests sent before measuring.")] = "1",
     time_limit: Annotated[
         str, Option(metavar="TIME", help="A level sends nothing new after this.")
     ] = "5m",
-    timeout: Annotated[str, Option(metavar="TIME", help="For a whole request.")] = "5m",
+    timeout: Annotated[str, Option(metavar="TIME", help="Give up on a request after this.")] = "5m",
     ttft: Annotated[str | None, Option(metavar="TIME", help="Limit for goodput.")] = None,
     tpot: Annotated[str | None, Option(metavar="TIME", help="Limit for goodput.")] = None,
 ) -> BenchOptions:
@@ -66,7 +69,7 @@ def _show_progress(status: str) -> None:
 
 def command(
     url: Annotated[str, Argument(metavar="URL", help="Such as http://localhost:8000.")],
-    options: Annotated[BenchOptions, Group(_flags)],
+    options: Annotated[BenchOptions, flags_of(_flags)],
     shown: ReportOutput,
     out: Annotated[
         Path | None, Option(metavar="FILE", help="Save JSON with every request's timings.")

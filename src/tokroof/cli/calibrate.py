@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Annotated
 
-from tokroof.cli.flags import Group
 from tokroof.cli.options import GpuOption, ModelArgument, Text, option, setup_flags
 from tokroof.cli.output import TableOutput
 from tokroof.cli.results import TypedLoad, read_flag
@@ -22,7 +21,7 @@ def command(
     ],
     out: Annotated[Text, option("PROFILE", "Where to save the profile, as TOML.")] = None,
     load: TypedLoad,
-    setup: Annotated[Setup, Group(setup_flags, without=("profile", "price", "prices"))],
+    setup: Annotated[Setup, setup_flags(without=("profile", "price", "prices"))],
     shown: TableOutput,
 ) -> None:
     """Fit the predictor to your own server, for other commands' --profile.
@@ -37,7 +36,7 @@ def command(
         check_writable(out)
     files = [read_flag(path, load) for path in results]
     if out is not None and Path(out).expanduser().resolve() in (
-        Path(p).expanduser().resolve() for p in results
+        Path(path).expanduser().resolve() for path in results
     ):
         raise InputError(f"--out would overwrite the results in {out}; name another file.")
     result = calibrate(model, gpu, files, parse_load(load), setup)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from tokroof.analysis.compare import DEFAULT_USERS, compare
 from tokroof.analysis.estimate import REAL_TIME_TOK_S
-from tokroof.cli.flags import Argument, Group
+from tokroof.cli.flags import Argument
 from tokroof.cli.options import LengthFlags, ModelArgument, Text, option, setup_flags
 from tokroof.cli.output import ReportOutput
 from tokroof.inputs.options import parse_setups
@@ -14,14 +14,16 @@ from tokroof.units import parse_counts, parse_number
 
 def _names(text: str) -> list[str]:
     """`l4,4090` is a list, as in plan's --gpus, but a file's name may hold a comma."""
-    return [text] if text.lower().endswith(".toml") else [n for n in text.split(",") if n.strip()]
+    if text.lower().endswith(".toml"):
+        return [text]
+    return [name for name in text.split(",") if name.strip()]
 
 
 def command(
     model: ModelArgument,
     gpus: Annotated[list[str], Argument(metavar="GPU...", help="Names or TOML files.")],
     load: LengthFlags,
-    texts: Annotated[dict[str, object], Group(setup_flags, raw=True)],
+    texts: Annotated[dict[str, object], setup_flags(raw=True)],
     out: ReportOutput,
     users: Annotated[Text, option("N,N", "Numbers of users. Default: 1,8,64.")] = None,
     real_time: Annotated[Text, option("TOK_S", "Real-time speed for a user. Default: 10.")] = None,
@@ -31,14 +33,13 @@ def command(
     --weights, --kv-dtype, --engine, --gpu-count, --memory and --price take a list, one value for
     each side: tokroof compare llama-2-7b t4 --weights fp16,awq
     """
+    real_time_tok_s = REAL_TIME_TOK_S if real_time is None else parse_number(real_time, "real_time")
     result = compare(
         model,
         [name for text in gpus for name in _names(text)],
         load,
         parse_setups(texts),
         users=DEFAULT_USERS if users is None else parse_counts(users, "users"),
-        real_time_tok_s=REAL_TIME_TOK_S
-        if real_time is None
-        else parse_number(real_time, "real_time"),
+        real_time_tok_s=real_time_tok_s,
     )
     out.show(result, compare_document(result), answer=any(side.fits for side in result.sides))

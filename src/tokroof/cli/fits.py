@@ -4,17 +4,26 @@ from typing import Annotated
 
 from tokroof.analysis.estimate import REAL_TIME_TOK_S
 from tokroof.analysis.fits import DEFAULT_CONTEXT, fits
-from tokroof.cli.flags import Group, Option
+from tokroof.cli.flags import Option
 from tokroof.cli.options import GpuOption, Text, option, setup_flags
 from tokroof.cli.output import TableOutput
 from tokroof.core.specs.setup import Setup
 from tokroof.report.fits import fits_document
 from tokroof.units import parse_number, parse_tokens
 
+# These describe one model or one bill, and `fits` tries every model.
 _FOR_ONE_MODEL = (
-    "weights_gib", "max_context", "price", "prices", "draft", "draft_tokens",
-    "acceptance", "host", "cpu_layers", "cpu_experts",
-)  # fmt: skip
+    "weights_gib",
+    "max_context",
+    "price",
+    "prices",
+    "draft",
+    "draft_tokens",
+    "acceptance",
+    "host",
+    "cpu_layers",
+    "cpu_experts",
+)
 
 
 def command(
@@ -22,13 +31,20 @@ def command(
     gpu: GpuOption = "auto",
     context: Annotated[
         Text,
-        Option("--context", "--max-context", metavar="TOKENS", help="As 32k. Default: 8k."),
+        Option(
+            "--context",
+            "--max-context",
+            metavar="TOKENS",
+            help="Context length, such as 32k. Default: 8k.",
+        ),
     ] = None,
-    speed: Annotated[Text, option("TOK_S", "The least usable speed. Default: 10.")] = None,
+    speed: Annotated[
+        Text, option("TOK_S", "The slowest speed that you would accept. Default: 10.")
+    ] = None,
     show_all: Annotated[
         bool, Option("--all", help="List every model that fits, the slow ones too.")
     ] = False,
-    setup: Annotated[Setup, Group(setup_flags, without=_FOR_ONE_MODEL)],
+    setup: Annotated[Setup, setup_flags(without=_FOR_ONE_MODEL)],
     out: TableOutput,
 ) -> None:
     """Which models run on this machine, in which format, at what context and how fast.

@@ -4,7 +4,7 @@ This stands in for typer, whose imports alone take half of an estimate's time.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args, get_origin
@@ -25,38 +25,42 @@ class Argument(Option):
     """Marks a positional parameter."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Group:
-    """Marks a parameter that stands for the flags of a function, and receives what it returns."""
+    """Marks a parameter that stands for several flags, and receives what `build` makes of them."""
 
-    flags: Callable[..., object]
-    without: tuple[str, ...] = ()
-    raw: bool = False  # the command receives the typed values themselves, as a dict
+    flags: list[click.Parameter]
+    build: Callable[[dict[str, Any]], object]  # takes the typed values, by name
+
+
+def flags_of(function: Callable[..., object], without: Collection[str] = ()) -> Group:
+    """The flags in a function's signature. The command receives what the function returns."""
+    parameters = inspect.signature(function).parameters.values()
+    flags = [_to_click(parameter) for parameter in parameters if parameter.name not in without]
+    return Group(flags, lambda values: function(**values))
 
 
 def _to_click(parameter: inspect.Parameter) -> click.Parameter:
     hint, mark = get_args(parameter.annotation)
-    kinds = {hint, *get_args(hint)}
+    types = {hint, *get_args(hint)}
+    is_switch = bool in types
     required = parameter.default is parameter.empty
-    many = any(get_origin(kind) is list for kind in kinds)
+    repeats = any(get_origin(each) is list for each in types)
     settings: dict[str, Any] = {"metavar": mark.metavar, "help": mark.help, "required": required}
-    if not required and not many:
+    if not required and not repeats:
         settings["default"] = parameter.default
-    if bool not in kinds:
-        settings["type"] = (
-            click.Path(path_type=Path) if Path in kinds else int if int in kinds else str
-        )
+    if Path in types:
+        settings["type"] = click.Path(path_type=Path)
+    elif not is_switch:
+        settings["type"] = int if int in types else str
     if isinstance(mark, Argument):
-        return click.Argument([parameter.name], nargs=-1 if many else 1, **settings)
+        return click.Argument([parameter.name], nargs=-1 if repeats else 1, **settings)
     names = mark.names or [flag(parameter.name)]
-    if hint == bool | None:
-        names = [f"{names[0]}/{flag(f'no_{parameter.name}')}"]
-    shown = bool not in kinds and not required and bool(parameter.default)
     return click.Option(
         [*names, parameter.name],
-        is_flag=bool in kinds,
-        multiple=many,
-        show_default=shown,
+        is_flag=is_switch,
+        multiple=repeats,
+        show_default=not is_switch and not required and bool(parameter.default),
         **settings,
     )
 
@@ -65,24 +69,21 @@ def to_command(
     name: str, function: Callable[..., None], kind: type[click.Command] = click.Command, **more: Any
 ) -> click.Command:
     """The command that calls a function. Its docstring is the help."""
-    parameters: list[inspect.Parameter] = []
-    groups: dict[str, tuple[Group, list[str]]] = {}
+    params: list[click.Parameter] = []
+    groups: dict[str, Group] = {}
     for parameter in inspect.signature(function).parameters.values():
-        mark = get_args(parameter.annotation)[1]
+        _, mark = get_args(parameter.annotation)
         if isinstance(mark, Group):
-            flags = inspect.signature(mark.flags).parameters.values()
-            kept = [each for each in flags if each.name not in mark.without]
-            groups[parameter.name] = mark, [each.name for each in kept]
-            parameters += kept
+            groups[parameter.name] = mark
+            params += mark.flags
         else:
-            parameters.append(parameter)
+            params.append(_to_click(parameter))
 
     def call(**values: Any) -> None:
-        built = {
-            key: (dict if group.raw else group.flags)(**{each: values.pop(each) for each in flags})
-            for key, (group, flags) in groups.items()
-        }
+        built = {}
+        for key, group in groups.items():
+            names = [str(each.name) for each in group.flags]
+            built[key] = group.build({name: values.pop(name) for name in names})
         function(**values, **built)
 
-    params = [_to_click(parameter) for parameter in parameters]
     return kind(name, callback=call, params=params, help=inspect.getdoc(function), **more)

@@ -1,4 +1,4 @@
-"""tokroof model"""
+"""`tokroof model`."""
 
 from typing import Annotated
 

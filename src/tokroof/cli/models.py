@@ -1,4 +1,4 @@
-"""tokroof models"""
+"""`tokroof models`."""
 
 from typing import Annotated
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import click
 
-from tokroof.cli.flags import Group, Option
+from tokroof.cli.flags import Option, flags_of
 from tokroof.errors import InputError
 from tokroof.inputs.files import check_writable, write_text
 from tokroof.report.document import Document
@@ -47,6 +47,6 @@ class Output:
             raise click.exceptions.Exit(1)
 
 
-JsonOutput = Annotated[Output, Group(Output, without=("csv", "html"))]
-TableOutput = Annotated[Output, Group(Output, without=("html",))]
-ReportOutput = Annotated[Output, Group(Output)]
+JsonOutput = Annotated[Output, flags_of(Output, without=("csv", "html"))]
+TableOutput = Annotated[Output, flags_of(Output, without=("html",))]
+ReportOutput = Annotated[Output, flags_of(Output)]

@@ -6,7 +6,7 @@ from typing import Annotated
 from tokroof.analysis.planning.args import parse_budget, parse_dollars, parse_target
 from tokroof.analysis.planning.request import ApiPrice, Ownership, PlanOptions, Target
 from tokroof.analysis.planning.search import plan
-from tokroof.cli.flags import Group, Option
+from tokroof.cli.flags import Option, flags_of
 from tokroof.cli.options import ModelArgument, SetupFlags, Text, load_flags, option
 from tokroof.cli.output import ReportOutput
 from tokroof.cli.traffic import read_traffic
@@ -15,10 +15,6 @@ from tokroof.report.plan import SHOWN, plan_document
 from tokroof.units import flag, parse_number
 
 _CLASS_NAMES = {"datacentre": "datacenter", "mac": "unified"}
-
-
-def _switch(name: str, help_text: str) -> object:
-    return Option(name, help=help_text)
 
 
 def _listed(text: Text, field: str) -> list[str]:
@@ -34,20 +30,26 @@ def _numbers(**texts: Text) -> dict[str, float]:
 
 def _target(
     ttft: Annotated[Text, option("TIME", "Limit on the time to first token, as 500ms.")] = None,
-    tpot: Annotated[Text, option("TIME", "Limit a token, as 40ms or 25tok/s.")] = None,
+    tpot: Annotated[
+        Text, option("TIME", "Limit on the time per token, as 40ms or 25tok/s.")
+    ] = None,
     percentile: Annotated[Text, option("P", "Hold the limits at this percentile, as 99.")] = None,
-    headroom: Annotated[Text, option("SHARE", "Extra load to hold them at. Default: 25%.")] = None,
+    headroom: Annotated[
+        Text, option("SHARE", "Extra load at which the limits must still hold. Default: 25%.")
+    ] = None,
 ) -> Target:
     return parse_target(locals())
 
 
 def _ownership(
-    buy: Annotated[bool, _switch("--buy", "Own the hardware instead of renting it.")] = False,
-    years: Annotated[Text, option("N", "With --buy: its lifetime. A guess: 3.")] = None,
+    buy: Annotated[bool, Option("--buy", help="Own the hardware instead of renting it.")] = False,
+    years: Annotated[Text, option("N", "With --buy: the hardware's lifetime. A guess: 3.")] = None,
     utilisation: Annotated[Text, option("SHARE", "Share of time in use. A guess: 50%.")] = None,
     electricity: Annotated[Text, option("USD", "Price of a kWh. A guess: 0.15.")] = None,
     watts: Annotated[Text, option("W", "One GPU's power in use. Default: its rating.")] = None,
-    host_price: Annotated[Text, option("USD", "The machine around the cards. Default: 0.")] = None,
+    host_price: Annotated[
+        Text, option("USD", "Price of the machine around the cards. Default: 0.")
+    ] = None,
     purchase_price: Annotated[
         Text, option("GPU=USD,...", "Your own prices, as 3090=700,4090=1900.")
     ] = None,
@@ -71,8 +73,8 @@ def _ownership(
 
 
 def _api(
-    api_price: Annotated[Text, option("USD", "An API's price a million output tokens.")] = None,
-    api_input_price: Annotated[Text, option("USD", "And a million input tokens.")] = None,
+    api_price: Annotated[Text, option("USD", "An API's price for a million output tokens.")] = None,
+    api_input_price: Annotated[Text, option("USD", "Its price for a million input tokens.")] = None,
 ) -> ApiPrice | None:
     if api_price is None and api_input_price is not None:
         raise InputError("--api-input-price needs --api-price.", field="api_input_price")
@@ -85,10 +87,10 @@ def _api(
 def command(
     model: ModelArgument,
     *,
-    typed: Annotated[dict[str, Text], Group(load_flags, without=("batch", "requests"), raw=True)],
+    typed: Annotated[dict[str, Text], load_flags(without=("batch", "requests"), raw=True)],
     trace: Annotated[Text, option("FILE", "Plan for the busiest stretch of a trace.")] = None,
     speedup: Annotated[Text, option("X", "Take the trace this many times as fast.")] = None,
-    target: Annotated[Target, Group(_target)],
+    target: Annotated[Target, flags_of(_target)],
     lengths: Annotated[
         Text, option("KIND", "With --percentile: uniform (default), fixed or lognormal.")
     ] = None,
@@ -102,14 +104,18 @@ def command(
         Option("--class", metavar="KIND,...", help="consumer, workstation, datacenter, mac."),
     ] = None,
     formats: Annotated[Text, option("FORMAT,...", "Only these weights, as bf16,fp8.")] = None,
-    allow_4bit: Annotated[bool, _switch("--allow-4bit", "Allow 4-bit weights.")] = False,
-    spot: Annotated[bool, _switch("--spot", "Allow spot instances.")] = False,
+    allow_4bit: Annotated[bool, Option("--allow-4bit", help="Allow 4-bit weights.")] = False,
+    spot: Annotated[bool, Option("--spot", help="Allow spot instances.")] = False,
     budget: Annotated[
-        Text, option("USD", "An hour, or as 2000/month. With --buy, the price to pay.")
+        Text,
+        option(
+            "USD",
+            "The most to spend an hour, or a month as 2000/month. With --buy, the price to pay.",
+        ),
     ] = None,
-    buy: Annotated[Ownership | None, Group(_ownership)],
-    api: Annotated[ApiPrice | None, Group(_api)],
-    show_all: Annotated[bool, _switch("--all", f"Show more than {SHOWN} options.")] = False,
+    buy: Annotated[Ownership | None, flags_of(_ownership)],
+    api: Annotated[ApiPrice | None, flags_of(_api)],
+    show_all: Annotated[bool, Option("--all", help=f"Show more than {SHOWN} options.")] = False,
     setup: SetupFlags,
     out: ReportOutput,
 ) -> None:

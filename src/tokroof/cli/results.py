@@ -7,11 +7,10 @@ from typing import Annotated
 from tokroof.analysis.observed import with_typed_lengths
 from tokroof.bench.measurements import Measurements
 from tokroof.bench.results import MAX_FILE_BYTES, parse_results, read_results
-from tokroof.cli.flags import Group
 from tokroof.cli.options import load_flags
 from tokroof.inputs.files import decode
 
-TypedLoad = Annotated[dict[str, object], Group(load_flags, raw=True)]
+TypedLoad = Annotated[dict[str, object], load_flags(raw=True)]
 
 _STDIN = "Standard input"
 

@@ -4,18 +4,18 @@ import sys
 from typing import Annotated
 
 from tokroof.analysis.simulate import SimulateOptions, simulate
-from tokroof.cli.flags import Group
+from tokroof.cli.flags import flags_of
 from tokroof.cli.options import GpuOption, ModelArgument, SetupFlags, Text, load_flags, option
 from tokroof.cli.output import ReportOutput
 from tokroof.cli.traffic import read_traffic
 from tokroof.report.simulate import simulation_document
 from tokroof.units import parse_count, parse_number, parse_seconds
 
-_BAR = 30
+_BAR_WIDTH = 30
 
 
 def _show_progress(done: int, total: int) -> None:
-    bar = f"[{'#' * (_BAR * done // total):{_BAR}}] {done:,} of {total:,} requests"
+    bar = f"[{'#' * (_BAR_WIDTH * done // total):{_BAR_WIDTH}}] {done:,} of {total:,} requests"
     print(f"\r{bar if done < total else ' ' * len(bar)}\r", end="", file=sys.stderr, flush=True)
 
 
@@ -23,9 +23,14 @@ def _flags(
     replicas: Annotated[Text, option("N", "Replicas that share the load. Default: 1.")] = None,
     lengths: Annotated[Text, option("KIND", "fixed (default), uniform or lognormal.")] = None,
     spread: Annotated[
-        Text, option("SHARE", "Of the mean: uniform's half-width (0.5), lognormal's deviation (1).")
+        Text,
+        option(
+            "SHARE",
+            "How far lengths vary, as a share of the mean: the half-width for uniform "
+            "(default 0.5), or the standard deviation for lognormal (default 1).",
+        ),
     ] = None,
-    seed: Annotated[Text, option("N", "For arrivals and lengths. Default: 0.")] = None,
+    seed: Annotated[Text, option("N", "Random seed for arrivals and lengths. Default: 0.")] = None,
     ttft: Annotated[Text, option("TIME", "Limit for goodput, such as 500ms.")] = None,
     tpot: Annotated[Text, option("TIME", "Limit for goodput, such as 40ms.")] = None,
 ) -> SimulateOptions:
@@ -48,8 +53,8 @@ def command(
         Text, option("FILE", "Replay an Azure, BurstGPT, Mooncake, CSV or JSON Lines trace.")
     ] = None,
     speedup: Annotated[Text, option("X", "Play the trace this many times as fast.")] = None,
-    load: Annotated[dict[str, Text], Group(load_flags, raw=True)],
-    options: Annotated[SimulateOptions, Group(_flags)],
+    load: Annotated[dict[str, Text], load_flags(raw=True)],
+    options: Annotated[SimulateOptions, flags_of(_flags)],
     setup: SetupFlags,
     out: ReportOutput,
 ) -> None:

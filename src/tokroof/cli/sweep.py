@@ -15,7 +15,9 @@ def command(
     load: LengthFlags,
     setup: SetupFlags,
     out: ReportOutput,
-    users: Annotated[Text, option("N,N", "Default: doubling until requests queue.")] = None,
+    users: Annotated[
+        Text, option("N,N", "Numbers of users. Default: doubling until requests queue.")
+    ] = None,
 ) -> None:
     """Speed for each user against total speed, as users grow."""
     counts = None if users is None else parse_counts(users, "users")

@@ -1,85 +1,80 @@
 """Options to and from the text of command-line arguments, which the web page shares."""
 
-import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tokroof.core.specs.device import Device
-from tokroof.core.specs.load import Load
+from tokroof.core.specs.load import LOAD_OPTIONS, Load
 from tokroof.core.specs.model import Model
-from tokroof.core.specs.setup import Setup
+from tokroof.core.specs.options import OptionSpec
+from tokroof.core.specs.setup import SETUP_OPTIONS, Setup
 from tokroof.errors import InputError
 from tokroof.inputs.profiles import Profile
-from tokroof.units import flag, parse_count, parse_gigabytes, parse_number, parse_tokens
+from tokroof.units import flag
 
-_SHORT_NAMES = {"input_tokens": "input", "output_tokens": "output", "context_tokens": "context"}
-_LISTED = ("weights", "kv_dtype", "engine", "gpu_count", "memory", "price")
-_PARSERS: dict[str, Callable[[str, str], float]] = {
-    **dict.fromkeys(("input", "output", "context", "max_context", "token_budget"), parse_tokens),
-    **dict.fromkeys(("gpu_count", "tp", "pp", "ep", "max_seqs", "draft_tokens"), parse_count),
-    **dict.fromkeys(("cpu_layers", "cpu_experts", "users", "batch", "requests"), parse_count),
-    **dict.fromkeys(("memory_fraction", "price", "acceptance", "prefix_hit"), parse_number),
-    **dict.fromkeys(("memory", "weights_gib"), parse_gigabytes),
-    "rate": lambda text, field: parse_number(text.strip().removesuffix("/s"), field),
-}
+_KEEP_DEFAULT = "-"
 
 
-def _parsed(kind: type[Setup | Load], texts: Mapping[str, object]) -> dict[str, Any]:
+def _parsed(options: Iterable[OptionSpec], texts: Mapping[str, object]) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    for field in dataclasses.fields(kind):
-        name = _SHORT_NAMES.get(field.name, field.name)
-        text = texts.get(name)
-        if isinstance(text, str) and name in _PARSERS:
-            values[field.name] = _PARSERS[name](text, name)
+    for spec in options:
+        text = texts.get(spec.name)
+        if isinstance(text, str) and spec.kind.parse:
+            values[spec.field] = spec.kind.parse(text, spec.name)
         elif text is not None:
-            values[field.name] = text
+            values[spec.field] = text
     return values
 
 
 def parse_setup(texts: Mapping[str, object]) -> Setup:
     """A `Setup` from typed values, keyed by flag name with underscores. Other keys are ignored."""
-    return Setup(**_parsed(Setup, texts))
+    return Setup(**_parsed(SETUP_OPTIONS, texts))
+
+
+def parse_load(texts: Mapping[str, object]) -> Load:
+    """A `Load` from typed values, keyed as for `parse_setup`."""
+    return Load(**_parsed(LOAD_OPTIONS, texts))
 
 
 def parse_setups(texts: Mapping[str, object]) -> list[Setup]:
     """One `Setup` for each value of the options that are given as lists. `-` keeps a default."""
-    lists = {name: str(texts[name]).split(",") for name in _LISTED if texts.get(name) is not None}
-    size = max(map(len, lists.values()), default=1)
+    lists = {
+        spec.name: [value.strip() for value in str(texts[spec.name]).split(",")]
+        for spec in SETUP_OPTIONS
+        if spec.per_side and texts.get(spec.name) is not None
+    }
+    sides = max(map(len, lists.values()), default=1)
     for name, values in lists.items():
-        if len(values) not in (1, size):
+        if len(values) not in (1, sides):
             raise InputError(
-                f"{flag(name)} has {len(values)} values; give 1 or {size}.", field=name
+                f"{flag(name)} has {len(values)} values; give 1 or {sides}.", field=name
             )
-    chosen = ({name: v[i % len(v)].strip() for name, v in lists.items()} for i in range(size))
-    return [
-        parse_setup(
-            {**texts, **{name: None if text == "-" else text for name, text in each.items()}}
-        )
-        for each in chosen
-    ]
+    setups = []
+    for side in range(sides):
+        chosen = dict(texts)
+        for name, values in lists.items():
+            value = values[side] if len(values) > 1 else values[0]
+            chosen[name] = None if value == _KEEP_DEFAULT else value
+        setups.append(parse_setup(chosen))
+    return setups
 
 
-def parse_load(texts: Mapping[str, object]) -> Load:
-    """The same for a `Load`."""
-    return Load(**_parsed(Load, texts))
+def _flag_words(name: str, value: object) -> list[str]:
+    if isinstance(value, bool):
+        return [flag(name if value else f"no_{name}")]
+    if isinstance(value, Profile):
+        return [flag(name), value.path or "PROFILE"]
+    if isinstance(value, Model | Device):
+        return [flag(name), value.reference]
+    return [flag(name), str(value)]
 
 
 def to_args(*options: Setup | Load) -> list[str]:
     """A flag for each field that differs from its default."""
     args: list[str] = []
     for group in options:
-        for field in dataclasses.fields(group):
-            value = getattr(group, field.name)
-            if value == field.default:
-                continue
-            name = _SHORT_NAMES.get(field.name, field.name)
-            if isinstance(value, bool):
-                args.append(flag(name if value else f"no_{name}"))
-            elif isinstance(value, Profile):
-                args += [flag(name), value.path or "PROFILE"]
-            else:
-                args += [
-                    flag(name),
-                    value.reference if isinstance(value, Model | Device) else str(value),
-                ]
+        for spec in SETUP_OPTIONS if isinstance(group, Setup) else LOAD_OPTIONS:
+            value = getattr(group, spec.field)
+            if value != spec.default:
+                args += _flag_words(spec.name, value)
     return args

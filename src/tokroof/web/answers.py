@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import shlex
 from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 from tokroof.analysis.compare import DEFAULT_USERS, compare
 from tokroof.analysis.diagnosis.judge import diagnose
@@ -14,18 +15,21 @@ from tokroof.analysis.planning.request import GPU_CLASSES, Ownership, PlanOption
 from tokroof.analysis.planning.search import plan
 from tokroof.bench.measurements import Measurements
 from tokroof.bench.results import parse_results
+from tokroof.core.remarks import respell
 from tokroof.core.specs.device import Device
 from tokroof.core.specs.model import Model
 from tokroof.engines.rules import engine_names, find_engine
 from tokroof.errors import InputError
 from tokroof.inputs.formats import CACHE_FORMATS, WEIGHT_FORMATS, cache_format, weight_format
+from tokroof.inputs.hardware import names as gpu_names
 from tokroof.inputs.hardware.catalog import all_devices, find_device
-from tokroof.inputs.models.load import builtin_models, find_builtin, model_from_config
+from tokroof.inputs.models import catalog as model_catalog
+from tokroof.inputs.models.load import builtin_models, model_from_config
 from tokroof.inputs.options import parse_load, parse_setup, parse_setups
 from tokroof.report.charts.plan import CLASSES
 from tokroof.report.compare import compare_document
 from tokroof.report.diagnose import diagnose_document
-from tokroof.report.document import Document, Text
+from tokroof.report.document import Block, Document, Text
 from tokroof.report.estimate import sweep_document
 from tokroof.report.html import result_markup
 from tokroof.report.plan import plan_document
@@ -38,19 +42,23 @@ FILES = {"config": "my-model.json", "results": "results.txt"}  # pasted text, on
 _SWITCHES = {field.name for form in FORMS.values() for field in form if field.kind == "switch"}
 
 Texts = Mapping[str, str]  # the fields that are filled in
-Answer = tuple[object, Document, list[str]]  # the result, its words, and the command's arguments
+
+
+class Answer(NamedTuple):
+    """What a form's question gave."""
+
+    result: object
+    document: Document
+    arguments: list[str]  # of the command that gives the same result
 
 
 @contextlib.contextmanager
 def _blaming(field: str) -> Iterator[None]:
-    """An error in here goes beside this field, less any advice to give a path or a hub id."""
+    """An error in here goes beside this field."""
     try:
         yield
     except InputError as error:
-        message = str(error).partition(" For any other device")[0]
-        if field == "model":
-            message = f"{message.partition(' See tokroof')[0]} For any other, paste its config."
-        raise InputError(message, field=field) from error
+        raise InputError(str(error), field=field) from error
 
 
 def _model(texts: Texts) -> Model:
@@ -58,17 +66,34 @@ def _model(texts: Texts) -> Model:
         with _blaming("config"):
             pasted = model_from_config(texts["config"], "The config")
         return dataclasses.replace(pasted, name=FILES["config"].removesuffix(".json"))
-    with _blaming("model"):
-        return find_builtin(texts.get("model", ""))
+    name = texts.get("model", "")
+    if model := model_catalog.builtin_or_none(name):
+        return model
+    # The catalog's own error suggests a path or a hub id, and the page takes neither.
+    raise InputError(
+        f"No built-in model {name!r:.80}.{model_catalog.suggestions(name)} "
+        "For any other, paste its config.",
+        field="model",
+    )
 
 
 def _listed(texts: Texts, field: str) -> list[str]:
     return [part.strip() for part in texts.get(field, "").split(",") if part.strip()]
 
 
+def _device(name: str) -> Device:
+    rows, _ = gpu_names.match(name)
+    if not rows:  # the catalog's own error suggests a file, which the page doesn't take
+        raise InputError(
+            f"No GPU named {name[:60]!r} is in the catalog.{gpu_names.suggestions(name)} "
+            "Leave out any count or memory size, and name a Mac by its chip."
+        )
+    return find_device(name)
+
+
 def _devices(texts: Texts, field: str) -> list[Device]:
     with _blaming(field):
-        return [find_device(name) for name in _listed(texts, field)]
+        return [_device(name) for name in _listed(texts, field)]
 
 
 def _arguments(command: str, texts: Texts, *positional: str) -> list[str]:
@@ -87,15 +112,16 @@ def _compare(texts: Texts) -> Answer:
     load = parse_load({**texts, "users": None})
     given = parse_counts(texts["users"], "users") if "users" in texts else DEFAULT_USERS
     users = sorted({1, *given})
-    if len(devices) == len(setups) == 1:
+    is_sweep = len(devices) == len(setups) == 1
+    if is_sweep:
         users = sorted({*users, *(2**power for power in range(users[-1].bit_length()))})
     typed = {**texts, "users": ",".join(map(str, users)), "gpus": ""}
     names = _listed(texts, "gpus")
-    if len(devices) == len(setups) == 1:
+    if is_sweep:
         swept = sweep(model, devices[0], load, setups[0], users=users)
-        return swept, sweep_document(swept), _arguments("sweep", typed, "--gpu", *names)
+        return Answer(swept, sweep_document(swept), _arguments("sweep", typed, "--gpu", *names))
     result = compare(model, devices, load, setups, users=users)
-    return result, compare_document(result), _arguments("compare", typed, *names)
+    return Answer(result, compare_document(result), _arguments("compare", typed, *names))
 
 
 def _plan(texts: Texts) -> Answer:
@@ -109,7 +135,7 @@ def _plan(texts: Texts) -> Answer:
         setup=parse_setup(texts),
     )
     result = plan(_model(texts), parse_load(texts), parse_target(texts), options)
-    return result, plan_document(result, show_all=True), _arguments("plan", texts)
+    return Answer(result, plan_document(result, show_all=True), _arguments("plan", texts))
 
 
 def _results(texts: Texts) -> Measurements:
@@ -132,7 +158,7 @@ def _check(texts: Texts) -> Answer:
         tok_s=parse_number(texts["tok_s"], "tok_s") if "tok_s" in texts else None,
         results=_results(texts) if "results" in texts else None,
     )
-    return result, diagnose_document(result), _arguments("diagnose", texts)
+    return Answer(result, diagnose_document(result), _arguments("diagnose", texts))
 
 
 _ANSWERS: dict[str, Callable[[Texts], Answer]] = {
@@ -156,6 +182,21 @@ def _texts(view: str, sent: object) -> Texts:
     return {name: text for name in fields if (text := sent.get(name, "").strip())}
 
 
+def _with_labels(document: Document, view: str) -> Document:
+    """The document, with each option that this form has named by its label and not its flag."""
+    labels = {field.name: f"“{field.label}”" for field in FORMS[view]}
+
+    def relabel(text: str) -> str:
+        return respell(text, lambda name: labels.get(name) or flag(name))
+
+    def relabelled(block: Block) -> Block:
+        if isinstance(block, Text):
+            return dataclasses.replace(block, text=relabel(block.text))
+        return dataclasses.replace(block, rows=[list(map(relabel, row)) for row in block.rows])
+
+    return dataclasses.replace(document, blocks=list(map(relabelled, document.blocks)))
+
+
 def answer(view: str, sent: object) -> dict[str, str]:
     """A view's markup for these fields, and the command line that gives the same result."""
     texts = _texts(view, sent)
@@ -166,25 +207,43 @@ def answer(view: str, sent: object) -> dict[str, str]:
         if name in texts
     ]
     document = dataclasses.replace(document, blocks=[*document.blocks, *saving])
+    document = _with_labels(document, view)
     command = shlex.join(["tokroof", *words])
     return {"html": result_markup(result, document, command), "command": command}
 
 
-def catalog() -> dict[str, list[tuple[str, str, str]]]:
-    """What the pickers offer: a value, its label and a remark."""
+class Choice(NamedTuple):
+    """One entry of a picker."""
 
-    def about(d: Device) -> str:
-        size = f"{d.memory_gb:g} GB, " if d.memory_gb else ""
-        return f"{d.vendor}, {size}{d.bandwidth_bytes_s / 1e9:,.0f} GB/s"
+    value: str
+    label: str
+    detail: str = ""
 
+
+def _model_choice(model: Model) -> Choice:
+    size = f"{show_number(model.parameters / 1e9)}B parameters"
+    return Choice(model.name, model.name, f"{size}, {model.weights}")
+
+
+def _gpu_choice(device: Device) -> Choice:
+    size = f"{device.memory_gb:g} GB, " if device.memory_gb else ""
+    bandwidth = f"{device.bandwidth_bytes_s / 1e9:,.0f} GB/s"
+    return Choice(device.slug, device.name, f"{device.vendor}, {size}{bandwidth}")
+
+
+def catalog() -> dict[str, list[Choice]]:
+    """What the pickers offer."""
     return {
-        "models": [
-            (m.name, m.name, f"{show_number(m.parameters / 1e9)}B parameters, {m.weights}")
-            for m in builtin_models()
+        "models": [_model_choice(model) for model in builtin_models()],
+        "gpus": [_gpu_choice(device) for device in all_devices()],
+        "weights": [
+            Choice(name, name, f"{weight_format(name).bits:.2g} bits a weight")
+            for name in WEIGHT_FORMATS
         ],
-        "gpus": [(d.slug, d.name, about(d)) for d in all_devices()],
-        "weights": [(n, n, f"{weight_format(n).bits:.2g} bits a weight") for n in WEIGHT_FORMATS],
-        "caches": [(n, n, f"{cache_format(n).element_bytes * 8:g} bits") for n in CACHE_FORMATS],
-        "classes": [(name, CLASSES.get(name, name), "") for name in GPU_CLASSES],
-        "engines": [(name, find_engine(name).title, "") for name in engine_names()],
+        "caches": [
+            Choice(name, name, f"{cache_format(name).element_bytes * 8:g} bits")
+            for name in CACHE_FORMATS
+        ],
+        "classes": [Choice(name, CLASSES.get(name, name)) for name in GPU_CLASSES],
+        "engines": [Choice(name, find_engine(name).title) for name in engine_names()],
     }

@@ -1,15 +1,18 @@
 """The page's fields. They are also the only keys that a request may set: none names a path."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
+from tokroof.core.specs.load import LOAD_OPTIONS
+from tokroof.core.specs.options import SWITCH
+from tokroof.core.specs.setup import SETUP_OPTIONS
 from tokroof.report.html import page
 from tokroof.report.markup import Child, Html, explained, tag
 
 
 @dataclass(frozen=True)
 class Field:
-    """Named as its flag is, and typed as on the command line."""
+    """One input of a form. It has its flag's name, and takes the text that the flag takes."""
 
     name: str
     label: str
@@ -21,42 +24,61 @@ class Field:
     rare: bool = False  # under "More options"
 
 
+_OPTION_FIELDS = {
+    spec.name: Field(
+        spec.name,
+        spec.page.label,
+        empty=spec.page.empty,
+        options=spec.page.choices,
+        kind="switch" if spec.kind is SWITCH else "text",
+        half=spec.kind is not SWITCH,
+    )
+    for spec in (*SETUP_OPTIONS, *LOAD_OPTIONS)
+    if spec.page
+}
+
+
+def _option(name: str, **changes: Any) -> Field:
+    """The field of an option of `Setup` or `Load`, with one form's changes."""
+    return replace(_OPTION_FIELDS[name], **changes)
+
+
 _MODEL = Field("model", "Model", "llama-2-7b", options="models")
 _CONFIG = Field("config", "Use your own config.json", kind="file")
-_WEIGHTS = Field("weights", "Weight format", empty="checkpoint's", options="weights", half=True)
-_INPUT = Field("input", "Prompt tokens", "512", empty="512", half=True)
-_OUTPUT = Field("output", "Reply tokens", "256", empty="256", half=True)
-_USERS = Field("users", "Users at once", half=True)
-_RATE = Field("rate", "Requests a second", half=True)
-_ENGINE = Field("engine", "Engine", empty="the usual", options="engines", half=True, rare=True)
-_LONGEST = Field("max_context", "Longest request", empty="the usual", half=True, rare=True)
-_SETUP = (
-    Field("kv_dtype", "Cache format", empty="the usual", options="caches", half=True, rare=True),
-    Field("gpu_count", "GPUs together", empty="1", half=True, rare=True),
-    Field("memory", "Memory, GB", empty="the usual", half=True, rare=True),
-    Field("context", "Cached tokens", empty="0", half=True, rare=True),
-    _LONGEST,
+# Each form places these itself. Any other option that declares a `page` goes under "More options"
+# in Compare and Check.
+_PLACED = (
+    "input",
+    "output",
+    "users",
+    "rate",
+    "weights",
+    "engine",
+    "engine_version",
+    "max_seqs",
+    "price",
 )
+_OTHER_OPTIONS = [_option(name, rare=True) for name in _OPTION_FIELDS if name not in _PLACED]
 FORMS = {
     "compare": (
         _MODEL,
         _CONFIG,
         Field("gpus", "GPUs", "t4,h100-sxm", "Add a GPU", options="gpus", kind="chips"),
-        _INPUT,
-        _OUTPUT,
-        replace(_USERS, default="64", empty="1,8,64"),
-        _WEIGHTS,
-        _ENGINE,
-        *_SETUP,
-        Field("price", "Price, $ an hour", empty="the cheapest", half=True, rare=True),
+        _option("input", default="512"),
+        _option("output", default="256"),
+        _option("users", default="64", empty="1,8,64"),
+        _option("weights"),
+        _option("engine", rare=True),
+        *_OTHER_OPTIONS,
+        _option("price", rare=True),
     ),
     "plan": (
         replace(_MODEL, default="llama-3.1-8b"),
         _CONFIG,
-        replace(_RATE, default="10"),
-        replace(_USERS, label="Or users at once"),
-        _INPUT,
-        _OUTPUT,
+        _option("rate", default="10"),
+        _option("users", label="Or users at once"),
+        _option("input", default="512"),
+        _option("output", default="256"),
         Field("ttft", "First token within", "500ms", half=True),
         Field("tpot", "Each token within", "40ms", half=True),
         Field("percentile", "At percentile", empty="the mean", half=True),
@@ -66,9 +88,9 @@ FORMS = {
         Field("buy", "Buy instead of renting", kind="switch"),
         Field("class", "Kind of GPU", empty="any", options="classes", half=True, rare=True),
         Field("budget", "Budget, $", empty="an hour, or to buy", half=True, rare=True),
-        replace(_WEIGHTS, empty="the cheapest", rare=True),
-        _ENGINE,
-        _LONGEST,
+        _option("weights", empty="the cheapest", rare=True),
+        _option("engine", rare=True),
+        _option("max_context", rare=True),
         Field("spot", "Allow spot instances", kind="switch", rare=True),
     ),
     "check": (
@@ -76,25 +98,25 @@ FORMS = {
         _CONFIG,
         Field("gpu", "GPU", "h100-sxm", options="gpus"),
         Field("tok_s", "Measured tok/s", "900", half=True),
-        replace(_USERS, default="32", empty="1"),
+        _option("users", default="32", empty="1"),
         Field("results", "Use a benchmark's output instead", kind="file"),
-        replace(_INPUT, default=""),
-        replace(_OUTPUT, default=""),
-        _WEIGHTS,
-        replace(_ENGINE, rare=False),
-        *_SETUP,
-        Field("engine_version", "Engine version", empty="current", half=True, rare=True),
-        Field("max_seqs", "Batch limit", empty="the usual", half=True, rare=True),
-        replace(_RATE, rare=True),
+        _option("input"),
+        _option("output"),
+        _option("weights"),
+        _option("engine"),
+        *_OTHER_OPTIONS,
+        _option("engine_version", rare=True),
+        _option("max_seqs", rare=True),
+        _option("rate", rare=True),
     ),
 }
 
 
 def _control(view: str, field: Field) -> Html:
-    own = f"{view}-{field.name}"
-    error = tag("p.error", id=f"{own}-error", role="alert")
-    shared = {"id": own, "aria_describedby": f"{own}-error"}
-    label = tag("label", field.label, for_=own)
+    element_id = f"{view}-{field.name}"
+    error = tag("p.error", id=f"{element_id}-error", role="alert")
+    shared = {"id": element_id, "aria_describedby": f"{element_id}-error"}
+    label = tag("label", field.label, for_=element_id)
     content: Child
     if field.kind == "file":
         box = tag(
@@ -125,13 +147,13 @@ def _control(view: str, field: Field) -> Html:
         )
         chosen = tag("ul.chips"), tag("input", name=field.name, value=field.default, hidden=True)
         content = label, chosen if chips else None, typed
-    return tag(
-        f"div.field.{field.kind}" + ".half" * field.half, content, error, data_field=field.name
-    )
+    width = ".half" if field.half else ""
+    return tag(f"div.field.{field.kind}{width}", content, error, data_field=field.name)
 
 
 def _form(view: str) -> Html:
-    usual, rare = ([_control(view, f) for f in FORMS[view] if f.rare == r] for r in (False, True))
+    usual = [_control(view, field) for field in FORMS[view] if not field.rare]
+    rare = [_control(view, field) for field in FORMS[view] if field.rare]
     more = tag("details.more", tag("summary", "More options"), tag("div.fields", rare))
     failure = tag("p.error.general", role="alert")
     content = tag("div.fields", usual), more, failure

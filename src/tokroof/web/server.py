@@ -1,4 +1,4 @@
-"""The page's server: this machine only, and nothing read on a request's say."""
+"""The page's server: it answers only this machine, and reads no path that a request names."""
 
 import asyncio
 import contextlib

@@ -2,8 +2,19 @@
 
 from dataclasses import dataclass
 
+from tokroof.core.specs.options import (
+    COUNT,
+    NAME,
+    RATE,
+    SHARE,
+    TOKENS,
+    PageField,
+    limits_check,
+    option,
+    options_of,
+)
 from tokroof.errors import InputError
-from tokroof.units import check_count, check_range, plural
+from tokroof.units import plural
 
 MAX_TOKENS = 100_000_000
 MAX_USERS = 1_000_000
@@ -15,25 +26,57 @@ ARRIVALS = ("poisson", "even")
 class Load:
     """Mean lengths, and at most one of `users`, `rate` and `batch`. With none, one user."""
 
-    input_tokens: int = 512
-    output_tokens: int = 256
-    context_tokens: int = 0  # already in the cache when a request starts
-    users: int | None = None  # kept in flight
-    rate: float | None = None  # arrivals a second
-    batch: int | None = None  # all sent at once
-    requests: int | None = None  # in the whole run; None for a long one
-    arrivals: str = "poisson"
-    prefix_hit: float = 0.0  # share of each prompt that the prefix cache already holds
+    input_tokens: int = option(
+        TOKENS,
+        "Prompt length. Default: 512.",
+        default=512,
+        limits=(1, MAX_TOKENS),
+        name="input",
+        page=PageField("Prompt tokens", empty="512"),
+    )
+    output_tokens: int = option(
+        TOKENS,
+        "Reply length. Default: 256.",
+        default=256,
+        limits=(1, MAX_TOKENS),
+        name="output",
+        page=PageField("Reply tokens", empty="256"),
+    )
+    context_tokens: int = option(
+        TOKENS,
+        "Tokens already in the cache. Default: 0.",
+        default=0,
+        limits=(0, MAX_TOKENS),
+        name="context",
+        page=PageField("Cached tokens", empty="0"),
+    )
+    users: int | None = option(
+        COUNT,
+        "Requests kept in flight. Default: 1.",
+        limits=(1, MAX_USERS),
+        page=PageField("Users at once", empty=""),
+    )
+    rate: float | None = option(
+        RATE,
+        "Requests arriving each second.",
+        limits=(1e-6, MAX_USERS),
+        page=PageField("Requests a second", empty=""),
+    )
+    batch: int | None = option(COUNT, "Requests sent all at once.", limits=(1, MAX_USERS))
+    # None stands for a long run.
+    requests: int | None = option(COUNT, "Requests in the whole run.", limits=(1, MAX_REQUESTS))
+    arrivals: str = option(
+        NAME, "For --rate: poisson (default) or even.", default="poisson", metavar="KIND"
+    )
+    prefix_hit: float = option(
+        SHARE,
+        "Share of each prompt that the prefix cache already holds.",
+        default=0.0,
+        limits=(0, 1),
+    )
 
     def __post_init__(self) -> None:
-        check_count("input", self.input_tokens, 1, MAX_TOKENS)
-        check_count("output", self.output_tokens, 1, MAX_TOKENS)
-        check_count("context", self.context_tokens, 0, MAX_TOKENS)
-        check_count("users", self.users, 1, MAX_USERS)
-        check_range("rate", self.rate, 1e-6, MAX_USERS)
-        check_count("batch", self.batch, 1, MAX_USERS)
-        check_count("requests", self.requests, 1, MAX_REQUESTS)
-        check_range("prefix_hit", self.prefix_hit, 0, 1)
+        _check_limits(self)
         given = [name for name in ("users", "rate", "batch") if getattr(self, name) is not None]
         if len(given) > 1:
             raise InputError(
@@ -71,3 +114,7 @@ class Load:
         """The lengths in a few words."""
         cached = f", {self.context_tokens:,} cached" if self.context_tokens else ""
         return f"{plural(self.input_tokens, 'token')} in, {self.output_tokens:,} out{cached}"
+
+
+LOAD_OPTIONS = options_of(Load)
+_check_limits = limits_check(LOAD_OPTIONS)

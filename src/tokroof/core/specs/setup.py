@@ -1,64 +1,154 @@
 """The choices that a user makes in running a model."""
 
+# `option` makes a dataclass field, so it is no shared default.
+# ruff: noqa: RUF009
+
 from dataclasses import dataclass
 
 from tokroof.core.specs.device import MAX_GPUS, Device
 from tokroof.core.specs.load import MAX_TOKENS, MAX_USERS, Load
 from tokroof.core.specs.model import Model
+from tokroof.core.specs.options import (
+    COUNT,
+    DOLLARS,
+    GIGABYTES,
+    NAME,
+    PATH,
+    SHARE,
+    SWITCH,
+    TOKENS,
+    PageField,
+    ValueKind,
+    limits_check,
+    option,
+    options_of,
+)
 from tokroof.errors import InputError
 from tokroof.inputs.files import StrPath
 from tokroof.inputs.profiles import Profile
-from tokroof.units import check_count, check_range, flag
+from tokroof.units import flag
 
 DRAFT_HEADS = "heads"
+MAX_LAYERS = 10_000
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Setup:
     """One replica's options. None takes the engine's or the checkpoint's default."""
 
-    gpu_count: int | None = None
-    tp: int | None = None
-    pp: int | None = None
-    ep: int | None = None
-    engine: str | None = None
-    engine_version: str | None = None
-    engine_date: str | None = None  # tells the generation where the version doesn't
-    weights: str | None = None
-    weights_gib: float | None = None  # the file's real size, for mixes that no rule gives
-    kv_dtype: str | None = None
-    max_seqs: int | None = None
-    token_budget: int | None = None
-    memory_fraction: float | None = None
-    max_context: int | None = None
-    memory: float | None = None  # GB, for a device that is sold in several sizes
-    backend: str | None = None
-    flash_attention: bool | None = None
-    eager: bool = False
-    price: float | None = None  # dollars an hour for all of the replica's GPUs
-    prices: StrPath | None = None  # a price table that overrides the shipped one
-    profile: Profile | StrPath | None = None
-    draft: Model | str | None = None  # speculative decoding: a draft model, or "heads"
-    draft_tokens: int | None = None
-    acceptance: float | None = None
-    cpu_layers: int = 0  # llama.cpp: whole layers kept on the CPU
-    cpu_experts: int = 0  # llama.cpp: layers whose experts are kept on the CPU
-    host: Device | str | None = None  # the CPU that they run on
+    gpu_count: int | None = option(
+        COUNT,
+        "GPUs in one replica. Default: 1.",
+        limits=(1, MAX_GPUS),
+        page=PageField("GPUs together", empty="1"),
+        column=True,
+        per_side=True,
+    )
+    tp: int | None = option(COUNT, "Tensor parallel size.", limits=(1, MAX_GPUS), column=True)
+    pp: int | None = option(COUNT, "Pipeline parallel size.", limits=(1, MAX_GPUS), column=True)
+    ep: int | None = option(COUNT, "Expert parallel size.", limits=(1, MAX_GPUS), column=True)
+    engine: str | None = option(
+        NAME,
+        "vllm, sglang, trtllm, llamacpp, ollama, mlx or transformers.",
+        page=PageField("Engine", choices="engines"),
+        column=True,
+        per_side=True,
+    )
+    engine_version: str | None = option(
+        NAME,
+        "Such as 0.11.0 or b7423. Default: current.",
+        metavar="V",
+        page=PageField("Engine version", empty="current"),
+        column=True,
+    )
+    # The date tells the engine's generation where the version doesn't.
+    engine_date: str | None = option(
+        NAME, "The build's date, for a commit or fork.", metavar="YYYY-MM"
+    )
+    weights: str | None = option(
+        NAME,
+        "Such as fp16, fp8, awq or Q4_K_M. Default: the checkpoint's.",
+        metavar="FORMAT",
+        page=PageField("Weight format", empty="checkpoint's", choices="weights"),
+        column=True,
+        per_side=True,
+    )
+    # This is for a mix of formats whose size no rule gives.
+    weights_gib: float | None = option(
+        GIGABYTES, "The weight file's real size.", limits=(1e-3, 1e5), metavar="GIB", column=True
+    )
+    kv_dtype: str | None = option(
+        NAME,
+        "The KV cache's format, such as fp8 or q8_0.",
+        metavar="TYPE",
+        page=PageField("Cache format", choices="caches"),
+        column=True,
+        per_side=True,
+    )
+    max_seqs: int | None = option(
+        COUNT,
+        "Most requests running at once.",
+        limits=(1, MAX_USERS),
+        page=PageField("Batch limit"),
+        column=True,
+    )
+    token_budget: int | None = option(
+        TOKENS, "Most tokens in one step.", limits=(1, MAX_TOKENS), column=True
+    )
+    memory_fraction: float | None = option(
+        SHARE, "Share of the GPU's memory that the engine may use.", limits=(0.01, 1), column=True
+    )
+    max_context: int | None = option(
+        TOKENS,
+        "Longest request. Default: context + input + output.",
+        limits=(2, 3 * MAX_TOKENS),
+        page=PageField("Longest request"),
+    )
+    memory: float | None = option(
+        GIGABYTES,
+        "Memory size of a Mac, a CPU or a card's variant.",
+        limits=(0.1, 1e5),
+        page=PageField("Memory, GB"),
+        per_side=True,
+    )
+    backend: str | None = option(NAME, "For llama.cpp: cuda, rocm, vulkan or metal.", column=True)
+    flash_attention: bool | None = option(
+        SWITCH, "Default: that of the engine's version.", column=True
+    )
+    eager: bool = option(SWITCH, "No CUDA graphs.", default=False, column=True)
+    price: float | None = option(
+        DOLLARS,
+        "Dollars an hour for all the replica's GPUs.",
+        limits=(1e-6, 1e6),
+        page=PageField("Price, $ an hour", empty="the cheapest"),
+        per_side=True,
+    )
+    prices: StrPath | None = option(PATH, "Your own price table.")
+    profile: Profile | StrPath | None = option(PATH, "A profile from tokroof calibrate.")
+    draft: Model | str | None = option(
+        PATH, "Speculate with this draft model, or with 'heads' (EAGLE, MTP).", metavar="MODEL"
+    )
+    draft_tokens: int | None = option(
+        COUNT, "Tokens drafted in each step. Default: 3.", limits=(1, 64)
+    )
+    acceptance: float | None = option(
+        SHARE, "Chance that a draft token is accepted.", limits=(0, 1)
+    )
+    cpu_layers: int = option(
+        COUNT, "For llama.cpp: layers kept on the CPU.", default=0, limits=(0, MAX_LAYERS)
+    )
+    cpu_experts: int = option(
+        COUNT,
+        "For llama.cpp: layers whose experts are kept on the CPU.",
+        default=0,
+        limits=(0, MAX_LAYERS),
+    )
+    host: Device | str | None = option(
+        PATH, "The CPU that runs those layers: a catalog name or TOML file.", metavar="CPU"
+    )
 
     def __post_init__(self) -> None:
-        for name in ("gpu_count", "tp", "pp", "ep"):
-            check_count(name, getattr(self, name), 1, MAX_GPUS)
-        check_range("weights_gib", self.weights_gib, 1e-3, 1e5)
-        check_count("max_seqs", self.max_seqs, 1, MAX_USERS)
-        check_count("token_budget", self.token_budget, 1, MAX_TOKENS)
-        check_range("memory_fraction", self.memory_fraction, 0.01, 1)
-        check_count("max_context", self.max_context, 2, 3 * MAX_TOKENS)
-        check_range("memory", self.memory, 0.1, 1e5)
-        check_range("price", self.price, 1e-6, 1e6)
-        check_count("draft_tokens", self.draft_tokens, 1, 64)
-        check_range("acceptance", self.acceptance, 0, 1)
-        check_count("cpu_layers", self.cpu_layers, 0, 10_000)
-        check_count("cpu_experts", self.cpu_experts, 0, 10_000)
+        _check_limits(self)
         for name in ("draft_tokens", "acceptance"):
             if getattr(self, name) is not None and self.draft is None:
                 raise InputError(f"{flag(name)} needs --draft MODEL or --draft heads.", field=name)
@@ -73,3 +163,12 @@ class Setup:
                 f"{self.max_context:,}; raise it, or shorten the request.",
                 field="max_context",
             )
+
+
+SETUP_OPTIONS = options_of(Setup)
+_check_limits = limits_check(SETUP_OPTIONS)
+
+
+def table_columns() -> dict[str, ValueKind]:
+    """The options that a measurement table may have as columns, each named as its field is."""
+    return {spec.field: spec.kind for spec in SETUP_OPTIONS if spec.column}
