@@ -219,3 +219,16 @@ def test_the_page_reads_a_budget_and_a_speed_as_the_command_does(cli, fields):
     answer = answers.answer("plan", form("plan", gpus="4090", tpot="20 tok/s", **fields))
     best = cli(*shlex.split(answer["command"])[1:], "--json").json["options"][0]
     assert f"{best['replicas']} x RTX 4090" in answer["html"]
+
+
+def test_a_remark_names_the_pages_field_where_the_form_has_one():
+    html = answers.answer("check", form("check", tok_s="90000", users="1"))["html"]
+    assert "“Weight format”" in html
+    assert "--draft" in html
+
+
+@pytest.mark.parametrize("changes", [{"model": "lama-2-7b"}, {"gpus": "h1000"}])
+def test_an_unknown_name_gets_a_suggestion_and_no_advice_to_give_a_file(changes):
+    with pytest.raises(InputError, match="Did you mean") as refusal:
+        answers.answer("compare", form("compare", **changes))
+    assert "file" not in str(refusal.value)

@@ -14,10 +14,10 @@ from tokroof.engines.tags import family
 from tokroof.inputs.constants import fitted
 
 BASES = {
-    "measured": "measured on this GPU and engine",
-    "relatives": "measured on relatives",
-    "extrapolated": "extrapolated",
-    "calibrated": "calibrated on your server",
+    "measured": "measurements of this GPU and engine",
+    "relatives": "measurements of similar GPUs",
+    "extrapolated": "extrapolation from other set-ups",
+    "calibrated": "a calibration on your server",
 }
 BASIS_TRAITS = {
     "measured": (),

@@ -28,7 +28,9 @@ _SPEED: Sequence[Column] = (
     ("TPOT p99", lambda level: _ms(level.tpot_ms, "p99")),
     (
         "User tok/s",
-        lambda v: show_number(1e3 / v.tpot_ms.mean) if v.tpot_ms and v.tpot_ms.mean else None,
+        lambda level: (
+            show_number(1e3 / level.tpot_ms.mean) if level.tpot_ms and level.tpot_ms.mean else None
+        ),
     ),
     ("Total tok/s", lambda level: show_number(level.total_tok_s)),
 )
@@ -38,7 +40,10 @@ _RAN: Sequence[Column] = (
     ("Tokens in", lambda level: _shown(level.input_tokens)),
     ("Tokens out", lambda level: _shown(level.output_tokens)),
     ("Done/s", lambda level: show_number(level.requests_per_s)),
-    ("Goodput/s", lambda v: None if v.goodput_per_s is None else show_number(v.goodput_per_s)),
+    (
+        "Goodput/s",
+        lambda level: None if level.goodput_per_s is None else show_number(level.goodput_per_s),
+    ),
 )
 _SERVER: Sequence[Column] = (
     ("Peak running", lambda level: _shown(level.peak_running)),
@@ -76,7 +81,7 @@ def bench_document(result: BenchResult) -> Document:
     engine = " ".join(filter(None, (result.engine, result.engine_version)))
     title = f"{result.model or 'The server'} at {result.url}" + (f" ({engine})" if engine else "")
     blocks = [grid for columns in (_SPEED, _RAN, _SERVER) for grid in _grid(result.levels, columns)]
-    notes = ["TTFT is the mean time to the first token; TPOT, for each token after it."]
+    notes = ["TTFT is the mean time to the first token, and TPOT to each token after it."]
     if not any(level.ttft_ms for level in result.levels):
         blocks, notes = [Text("No request succeeded."), *_grid(result.levels, _RAN)], []
     records = [_record(level) for level in result.levels]

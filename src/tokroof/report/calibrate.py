@@ -14,25 +14,33 @@ _LABELS = {
     "tpot_ms": "Time per token",
     "total_tok_s": "Speed in total",
 }
-_MOVED = 1.05
+_MOVED = 1.05  # a factor nearer to 1 than this isn't listed
 
 
-def _record(p: FittedPoint) -> dict[str, object]:
-    cells = {item.name: getattr(p, item.name) for item in dataclasses.fields(p) if item.repr}
+def _record(point: FittedPoint) -> dict[str, object]:
+    cells = {
+        item.name: getattr(point, item.name) for item in dataclasses.fields(point) if item.repr
+    }
     row: dict[str, object] = {}
     for name, cell in cells.items():
         is_figures = isinstance(cell, dict)
-        row |= {f"{name}_{m}": cell.get(m) for m in _LABELS} if is_figures else {name: cell}
+        row |= (
+            {f"{name}_{metric}": cell.get(metric) for metric in _LABELS}
+            if is_figures
+            else {name: cell}
+        )
     return row
 
 
 def _percent(error: float | None) -> str:
-    return "-" if error is None else f"{error:.{int(error < 0.1)}%}"
+    if error is None:
+        return "-"
+    return f"{error:.1%}" if error < 0.1 else f"{error:.0%}"
 
 
 def calibrate_document(result: Calibration, saved: str | None = None) -> Document:
     """The answer of `calibrate`. `saved` is where the profile was written."""
-    e = result.estimate
+    estimate = result.estimate
     rows = [
         [
             label,
@@ -48,14 +56,15 @@ def calibrate_document(result: Calibration, saved: str | None = None) -> Documen
         for name, factor in result.factors.items()
         if not 1 / _MOVED < factor < _MOVED
     ]
-    how = "Errors are medians; after calibration, each point is predicted from the others."
+    changed = ", ".join(moved) or "all within 5%"
+    how = "Errors are medians. For the error after, each point is left out of the fit."
     if result.error_after.keys() != result.error_before.keys():
         how += " A figure measured at one load can't be checked, so its range stays wide."
     blocks: list[Block] = [
-        Text(software(e)),
+        Text(software(estimate)),
         Grid(["", "Error before", "after", "80% range before", "after"], rows),
         Text(how),
-        Text(f"Time taken, against the shipped constants: {', '.join(moved) or 'all within 5%'}."),
+        Text(f"Your server's times, as multiples of the defaults: {changed}."),
     ]
     if result.next_run:
         blocks += [
@@ -63,12 +72,20 @@ def calibrate_document(result: Calibration, saved: str | None = None) -> Documen
             Text(result.next_run, "code"),
         ]
     if saved:
-        d = e.deployment
-        flags = to_args(dataclasses.replace(d.setup, profile=saved))
-        command = ["tokroof", "estimate", d.model.reference, "--gpu", d.device.reference, *flags]
+        deployment = estimate.deployment
+        flags = to_args(dataclasses.replace(deployment.setup, profile=saved))
+        command = [
+            "tokroof",
+            "estimate",
+            deployment.model.reference,
+            "--gpu",
+            deployment.device.reference,
+            *flags,
+        ]
         blocks += [Text(f"Saved {saved}. To use it:"), Text(shlex.join(command), "code")]
     else:
         blocks.append(Text("Nothing was saved; add --out FILE to keep the profile."))
-    title = f"{e.model} on {hardware(e)}: calibrated on {plural(len(result.points), 'point')}"
-    records = [_record(p) for p in result.points]
+    points = plural(len(result.points), "point")
+    title = f"{estimate.model} on {hardware(estimate)}: calibrated on {points}"
+    records = [_record(point) for point in result.points]
     return Document(title, blocks + footnotes(result.notes, result.warnings), records)

@@ -1,13 +1,13 @@
 """A comparison in words."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tokroof.analysis.compare import FACTORS, Comparison, Gap, Side
 from tokroof.core.predict import Estimate
-from tokroof.core.uncertainty import BASES
+from tokroof.core.remarks import Kind, kind_of
 from tokroof.inputs.hardware.prices import stale_note
 from tokroof.report.document import Block, Document, Grid, Text, footnotes
-from tokroof.report.estimate import cost, figure, price_source, record, software, span
+from tokroof.report.estimate import basis_words, cost, figure, price_source, record, software, span
 from tokroof.units import plural, show_bytes, show_number, show_usd
 
 
@@ -16,75 +16,99 @@ def times(ratio: float) -> str:
     return f"{ratio:.2f}x" if ratio < 10 else f"{show_number(ratio)}x"
 
 
-def _side_rows(result: Comparison) -> list[list[str]]:
-    sides = result.sides
+def preposition(result: Comparison) -> str:
+    """Sides are named for what differs: "on Tesla T4" if it is the GPU, or else "with awq"."""
+    return "on" if len({side.points[0].gpu for side in result.sides}) > 1 else "with"
 
-    def row(label: str, cell: Callable[[Estimate], str], point: int = 0) -> list[str]:
-        return [label, *(cell(side.points[point]) if side.fits else "-" for side in sides)]
 
-    def speeds(e: Estimate) -> str:
-        queued = "*" if (e.queued or 0) >= 1 else ""
-        return f"{queued}{show_number(e.user_tok_s or 0)} / {show_number(e.total_tok_s or 0)}"
-
-    counts = [plural(e.users or 1, "user") for e in sides[0].points]
-    rows = [
-        ["Fits; full-length requests in cache", *map(_fit, sides)],
-        row(f"Time to first token, {counts[0]}", lambda e: figure(e, "ttft_ms")),
-        *(row(f"tok/s each / in total, {n}", speeds, i) for i, n in enumerate(counts)),
-        row("80% range of that total", lambda e: span(e, "total_tok_s"), -1),
-        [
-            f"Most users at {result.real_time_tok_s:g} tok/s, no queue",
-            *(f"{side.real_time_users:,}" if side.fits else "-" for side in sides),
-        ],
-        row(f"$ a million tokens, {counts[-1]}", cost, -1),
-        row("Prefill is limited by", lambda e: e.prefill_bottleneck or "-"),
-        row("Decode is limited by", lambda e: e.bottleneck),
-    ]
-    return rows if any(side.fits for side in sides) else rows[:1]
+def _has_queue(point: Estimate) -> bool:
+    return (point.queued or 0) >= 1
 
 
 def _fit(side: Side) -> str:
-    e = side.points[0]
-    return (
-        f"yes; {e.kv_capacity_requests:,}"
-        if e.fits
-        else f"no; {show_bytes(e.memory.short_bytes)} short"
-    )
+    return "yes" if side.fits else f"no; {show_bytes(side.points[0].memory.short_bytes)} short"
 
 
-def _gap_grid(gaps: list[Gap]) -> list[Block]:
+def _speeds(point: Estimate) -> str:
+    return f"{show_number(point.user_tok_s or 0)} / {show_number(point.total_tok_s or 0)}"
+
+
+def _side_rows(result: Comparison) -> list[list[str]]:
+    sides = result.sides
+    rows = [["Fits", *map(_fit, sides)]]
+    if not any(side.fits for side in sides):
+        return rows
+
+    def add(label: str, cell: Callable[[Estimate], str], at: int = 0) -> None:
+        rows.append([label, *(cell(side.points[at]) if side.fits else "-" for side in sides)])
+
+    loads = [plural(point.users or 1, "user") for point in sides[0].points]
+    add("Requests that the cache holds", lambda point: f"{point.kv_capacity_requests:,}")
+    add(f"Time to first token, {loads[0]}", lambda point: figure(point, "ttft_ms"))
+    for index, users in enumerate(loads):
+        add(f"tok/s each / in total, {users}", _speeds, at=index)
+        if any(_has_queue(side.points[index]) for side in sides):
+            add("  users waiting in a queue", lambda point: f"{point.queued or 0:,.0f}", at=index)
+    add(f"80% range of the total, {loads[-1]}", lambda point: span(point, "total_tok_s"), at=-1)
+    most_users = [f"{side.real_time_users:,}" if side.fits else "-" for side in sides]
+    rows.append([f"Most users served at {result.real_time_tok_s:g} tok/s each", *most_users])
+    add(f"$ a million tokens, {loads[-1]}", cost, at=-1)
+    add("Prefill is limited by", lambda point: point.prefill_bottleneck or "-")
+    add("Decode is limited by", lambda point: point.bottleneck)
+    return rows
+
+
+def _gap_title(gap: Gap, on: str) -> str:
+    """`64 users`, or `1 user on Tesla T4, 64 on H100 SXM`."""
+    if gap.slower_users == gap.faster_users:
+        return plural(gap.slower_users, "user")
+    ends = sorted([(gap.slower_users, gap.slower), (gap.faster_users, gap.faster)])
+    (few, few_side), (many, many_side) = ends
+    return f"{plural(few, 'user')} {on} {few_side}, {many:,} {on} {many_side}"
+
+
+def _gap_blocks(gaps: Sequence[Gap], on: str) -> list[Block]:
     """One pair's gaps, all in the direction of the first, even where the lead changes hands."""
     slower, faster = gaps[0].slower, gaps[0].faster
     columns = []
     for gap in gaps:
-        way = 1 if gap.faster == faster else -1
-        speeds = (gap.slower_tok_s, gap.faster_tok_s)[::way]
-        few, many = sorted((gap.slower_users, gap.faster_users))
-        columns.append(
-            [
-                plural(few, "user") if few == many else f"Headline: {few} vs {many:,}",
-                *map(show_number, speeds),
-                *(
-                    times(ratio**way)
-                    for ratio in (gap.ratio, *map(gap.factors.__getitem__, FACTORS))
-                ),
-            ]
-        )
+        speeds = [gap.slower_tok_s, gap.faster_tok_s]
+        ratios = [gap.ratio, *(gap.factors[name] for name in FACTORS)]
+        if gap.faster != faster:
+            speeds.reverse()
+            ratios = [1 / ratio for ratio in ratios]
+        columns.append([_gap_title(gap, on), *map(show_number, speeds), *map(times, ratios)])
+    first_factor, *other_factors = FACTORS
     labels = ["", f"{slower}, total tok/s", f"{faster}, total tok/s", "Gap"]
-    labels += [f"  {'=x'[i > 0]} {name}" for i, name in enumerate(FACTORS)]
+    labels += [f"  = {first_factor}", *(f"  x {name}" for name in other_factors)]
     header, *rows = zip(labels, *columns, strict=True)
     return [Text(f"Why {faster} and {slower} differ", "heading"), Grid(header, rows)]
 
 
-def _side_notes(side: Side) -> str:
-    e = side.points[0]
+def _side_note(side: Side) -> str:
+    point = side.points[0]
+    note = f"{side.label}: {software(point)}."
     if not side.fits:
-        fixes = "; ".join(" ".join(fix.args) for fix in e.fixes)
-        return f"{side.label}: {software(e)}." + (f" It would fit with: {fixes}." if fixes else "")
-    price = (
-        f"{show_usd(e.usd_per_hour)}/h ({price_source(e.price)})" if e.usd_per_hour else "no price"
-    )
-    return f"{side.label}: {software(e)}; {BASES[e.basis or 'extrapolated']}; {price}."
+        fixes = "; ".join(" ".join(fix.args) for fix in point.fixes)
+        return f"{note} It would fit with: {fixes}." if fixes else note
+    price = "No price is known"
+    if point.usd_per_hour:
+        price = f"{show_usd(point.usd_per_hour)} an hour ({price_source(point.price)})"
+    return f"{note} {price}. Based on {basis_words(point.basis)}."
+
+
+def _notes(sides: Sequence[Side]) -> list[str]:
+    firsts = [side.points[0] for side in sides]
+    notes = []
+    if any(_has_queue(point) for side in sides for point in side.points):
+        notes.append("A user who waits in a queue gets the speed shown once the reply begins.")
+    notes += map(_side_note, sides)
+    # Each side has its own note for an old price. One note stands for them all.
+    stale = {stale_note([point.price]) for point in firsts if point.price}
+    notes += [note for point in firsts for note in point.notes if note not in stale]
+    if oldest := stale_note(point.price for point in firsts if point.price and point.fits):
+        notes.append(oldest)
+    return notes
 
 
 def compare_document(result: Comparison) -> Document:
@@ -96,18 +120,15 @@ def compare_document(result: Comparison) -> Document:
     for gap in result.gaps:
         pairs.setdefault(frozenset((gap.slower, gap.faster)), []).append(gap)
     for gaps in pairs.values():
-        blocks += _gap_grid(gaps)
-    queues = any((e.queued or 0) >= 1 for side in sides for e in side.points)
-    notes = ["* Some users wait in a queue; each gets this speed once started."] * queues
-    # Each side has its own line for an old price; one line speaks for all.
-    old = {stale_note([e.price]) for e in firsts if e.price}
-    notes += [*map(_side_notes, sides), *(n for e in firsts for n in e.notes if n not in old)]
-    notes += filter(None, [stale_note(e.price for e in firsts if e.price and e.fits)])
-    warnings = [text for e in firsts for text in e.warnings if not text.endswith("in a queue.")]
-    same_gpu = len({e.gpu for e in firsts}) == 1
+        blocks += _gap_blocks(gaps, preposition(result))
+    # The table already shows who queues.
+    warnings = [
+        text for point in firsts for text in point.warnings if kind_of(text) is not Kind.QUEUE
+    ]
+    same_gpu = len({point.gpu for point in firsts}) == 1
     where = f" on {firsts[0].deployment.device.name}" if same_gpu else ""
     return Document(
         f"{result.model}{where}: {firsts[0].load.describe_lengths()}",
-        blocks + footnotes(notes, warnings),
-        [{"side": side.label, **record(e)} for side in sides for e in side.points],
+        blocks + footnotes(_notes(sides), warnings),
+        [{"side": side.label, **record(point)} for side in sides for point in side.points],
     )

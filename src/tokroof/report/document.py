@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Literal
 
 
@@ -37,6 +38,12 @@ class Document:
     title: str
     blocks: Sequence[Block]
     records: Sequence[Mapping[str, object]] = ()
+
+
+def stacked_rows(*cells: Sequence[str]) -> list[Sequence[str]]:
+    """One entry of a table, as rows. Each cell is a figure, then any words to go under it."""
+    lines = ([line for line in cell if line] for cell in cells)
+    return list(zip_longest(*lines, fillvalue=""))
 
 
 def footnotes(notes: Sequence[str], warnings: Sequence[str]) -> list[Block]:

@@ -6,54 +6,93 @@ from tokroof.analysis.estimate import Sweep
 from tokroof.analysis.explain import StepWorking, Working
 from tokroof.core.predict import Estimate
 from tokroof.core.references import Reference
+from tokroof.core.remarks import remark
 from tokroof.core.specs.price import Price
 from tokroof.core.uncertainty import BASES
 from tokroof.report.document import Block, Document, Grid, Text, footnotes
 from tokroof.units import plural, show_bytes, show_ms, show_number, show_usd
 
-_RECORD = (
-    "model", "gpu", "gpu_count", "engine", "weights", "input_tokens", "output_tokens", "users",
-    "fits", "ttft_ms", "tpot_ms", "user_tok_s", "total_tok_s", "running", "queued",
-    "kv_capacity_tokens", "usd_per_hour", "usd_per_million_tokens", "bottleneck",
-)  # fmt: skip
+_CSV_COLUMNS = (
+    "model",
+    "gpu",
+    "gpu_count",
+    "engine",
+    "weights",
+    "input_tokens",
+    "output_tokens",
+    "users",
+    "fits",
+    "ttft_ms",
+    "tpot_ms",
+    "user_tok_s",
+    "total_tok_s",
+    "running",
+    "queued",
+    "kv_capacity_tokens",
+    "usd_per_hour",
+    "usd_per_million_tokens",
+    "bottleneck",
+)
+_METRICS = {
+    "ttft_ms": "Time to first token",
+    "tpot_ms": "Time per token",
+    "user_tok_s": "Speed for each user",
+    "total_tok_s": "Speed for all users together",
+}
+# The sweep's table has room for one word.
+_SHORT_BOTTLENECKS = {
+    "memory bandwidth": "bandwidth",
+    "CPU offload": "offload",
+    "draft model": "draft",
+}
 
 
-def record(e: Estimate) -> dict[str, object]:
+def record(estimate: Estimate) -> dict[str, object]:
     """An estimate as a row of a CSV."""
     spans = {
         f"{metric}_{end}": value
-        for metric, span in e.ranges.items()
+        for metric, span in estimate.ranges.items()
         for end, value in zip(("low", "high"), span, strict=True)
     }
-    return {name: getattr(e, name) for name in _RECORD} | spans
+    return {name: getattr(estimate, name) for name in _CSV_COLUMNS} | spans
 
 
-def hardware(e: Estimate) -> str:
+def hardware(estimate: Estimate) -> str:
     """`2 x H100 SXM`."""
-    name = e.deployment.device.name
-    return f"{e.gpu_count} x {name}" if e.gpu_count > 1 else name
+    name = estimate.deployment.device.name
+    return f"{estimate.gpu_count} x {name}" if estimate.gpu_count > 1 else name
 
 
-def software(e: Estimate) -> str:
+def software(estimate: Estimate) -> str:
     """The engine, formats and layout."""
-    sizes = (("tensor", e.tp), ("pipeline", e.pp), ("expert", e.ep))
+    sizes = (("tensor", estimate.tp), ("pipeline", estimate.pp), ("expert", estimate.ep))
     layout = "".join(f", {kind} parallel {size}" for kind, size in sizes if size > 1)
-    engine = f"{e.deployment.engine.title} {e.engine_version}"
-    return f"{engine}, {e.weights} weights, {e.kv_dtype} cache{layout}"
+    engine = f"{estimate.deployment.engine.title} {estimate.engine_version}"
+    return f"{engine}, {estimate.weights} weights, {estimate.kv_dtype} cache{layout}"
 
 
-def figure(e: Estimate, metric: str) -> str:
+def has_narrow_cache(estimate: Estimate) -> bool:
+    """Whether its KV cache has fewer than 16 bits an element."""
+    return estimate.deployment.cache.element_bytes < 2
+
+
+def basis_words(basis: str | None) -> str:
+    """What a prediction is based on, to follow the words "based on"."""
+    return BASES[basis or "extrapolated"]
+
+
+def figure(estimate: Estimate, metric: str) -> str:
     """A metric with its unit."""
-    value: float | None = getattr(e, metric)
+    value: float | None = getattr(estimate, metric)
     if value is None:
         return "-"
     return show_ms(value) if metric.endswith("_ms") else f"{show_number(value)} tok/s"
 
 
-def span(e: Estimate, metric: str) -> str:
+def span(estimate: Estimate, metric: str) -> str:
     """A metric's 80% range."""
     show = show_ms if metric.endswith("_ms") else show_number
-    return " to ".join(map(show, e.ranges[metric])) if metric in e.ranges else "-"
+    return " to ".join(map(show, estimate.ranges[metric])) if metric in estimate.ranges else "-"
 
 
 def price_source(price: Price | None) -> str:
@@ -64,28 +103,52 @@ def price_source(price: Price | None) -> str:
     return f"{price.provider} {price.instance}{market}, {price.as_of}"
 
 
-def cost(e: Estimate) -> str:
+def cost(estimate: Estimate) -> str:
     """Dollars a million output tokens."""
-    return "-" if e.usd_per_million_tokens is None else show_usd(e.usd_per_million_tokens)
-
-
-def shortfall(e: Estimate) -> str:
-    """By how much it doesn't fit."""
-    m = e.memory
-    each = " on each GPU" if e.gpu_count > 1 else ""
     return (
-        f"{show_bytes(m.short_bytes)} short{each}. Weights take {show_bytes(m.weight_bytes)}, "
-        f"the engine {show_bytes(m.runtime_bytes)} and one request of {e.max_context:,} tokens "
-        f"{show_bytes(m.request_bytes)}; it may use {show_bytes(m.total_bytes - m.unused_bytes)} "
-        f"of {show_bytes(m.total_bytes)}."
+        "-"
+        if estimate.usd_per_million_tokens is None
+        else show_usd(estimate.usd_per_million_tokens)
     )
 
 
-def fix_blocks(e: Estimate) -> list[Block]:
+def cost_fact(
+    usd_per_million: float | None, usd_per_hour: float | None, price: Price | None
+) -> str:
+    """The cost of a million tokens, and the price that it comes from."""
+    if usd_per_hour is None:
+        return remark("no rental price is known; give one with {price}")
+    tokens = "-" if usd_per_million is None else show_usd(usd_per_million)
+    hourly = f"{show_usd(usd_per_hour)} an hour ({price_source(price)})"
+    return f"{tokens} for a million output tokens, at {hourly}"
+
+
+def shortfall(estimate: Estimate) -> str:
+    """By how much it doesn't fit."""
+    memory = estimate.memory
+    each = " on each GPU" if estimate.gpu_count > 1 else ""
+    allowed_bytes = memory.total_bytes - memory.unused_bytes
+    return (
+        f"It is {show_bytes(memory.short_bytes)} short{each}. It needs "
+        f"{show_bytes(memory.weight_bytes)} for weights, {show_bytes(memory.runtime_bytes)} for "
+        f"the engine and {show_bytes(memory.request_bytes)} for one request of "
+        f"{estimate.max_context:,} tokens. The engine may use {show_bytes(allowed_bytes)} of the "
+        f"GPU's {show_bytes(memory.total_bytes)}."
+    )
+
+
+def refusal_blocks(estimate: Estimate) -> list[Block]:
+    """That it doesn't fit, by how much, and what would."""
+    return [Text("Doesn't fit", "heading"), Text(shortfall(estimate)), *fix_blocks(estimate)]
+
+
+def fix_blocks(estimate: Estimate) -> list[Block]:
     """The changes that would fit."""
-    if not e.fixes:
-        return [Text("No change of format, cache, context or GPU count fits; try a larger GPU.")]
-    rows = [[fix.change, shlex.join(fix.args), show_number(fix.user_tok_s)] for fix in e.fixes]
+    if not estimate.fixes:
+        return [Text("No other format, cache, context or GPU count fits; try a larger GPU.")]
+    rows = [
+        [fix.change, shlex.join(fix.args), show_number(fix.user_tok_s)] for fix in estimate.fixes
+    ]
     return [Grid(["It would fit with", "Flags", "tok/s a user"], rows, "ll")]
 
 
@@ -99,25 +162,31 @@ def _reference(known: Reference) -> str:
     )
 
 
-def limits_note(max_context: int, max_seqs: int, token_budget: int, memory_fraction: float) -> str:
+def limits_note(
+    *, max_context: int, max_seqs: int, token_budget: int, memory_fraction: float
+) -> str:
     """The engine's limits, as given or by default."""
     return (
-        f"Run with: context up to {max_context:,} tokens, {plural(max_seqs, 'request')} and "
-        f"{token_budget:,} tokens a step at most, memory share {memory_fraction:.2f}."
+        f"Engine limits: {max_context:,} tokens of context, {plural(max_seqs, 'request')} at once, "
+        f"{token_budget:,} tokens a step, and {memory_fraction:.0%} of the memory."
     )
 
 
-def _defaults(e: Estimate) -> str:
-    return limits_note(e.max_context, e.max_seqs, e.token_budget, e.memory_fraction)
+def _limits(estimate: Estimate) -> str:
+    return limits_note(
+        max_context=estimate.max_context,
+        max_seqs=estimate.max_seqs,
+        token_budget=estimate.token_budget,
+        memory_fraction=estimate.memory_fraction,
+    )
 
 
-def _step_blocks(title: str, step: StepWorking) -> list[Block]:
-    rows = [[t.name, show_number(t.ms), t.bound, t.formula] for t in step.terms]
+def _step_blocks(phase: str, step: StepWorking) -> list[Block]:
+    title = f"{phase} step of {plural(round(step.tokens), 'token')}: {show_ms(step.ms)}"
+    rows = [[term.name, show_number(term.ms), term.bound, term.formula] for term in step.terms]
     gb_s, tflops = show_number(step.peak_bytes_s / 1e9), show_number(step.peak_flops / 1e12)
     return [
-        Text(
-            f"{title} step of {plural(round(step.tokens), 'token')}: {show_ms(step.ms)}", "heading"
-        ),
+        Text(title, "heading"),
         Grid(["Term", "ms", "Bound by", "Working, for one GPU"], rows, "lrll"),
         Text(
             f"It reaches {step.bandwidth_share:.0%} of the peak {gb_s} GB/s and "
@@ -126,101 +195,96 @@ def _step_blocks(title: str, step: StepWorking) -> list[Block]:
     ]
 
 
-def _working_blocks(e: Estimate, working: Working) -> list[Block]:
-    m = e.memory
-    parts = (m.total_bytes, m.unused_bytes, m.weight_bytes, m.runtime_bytes, m.cache_bytes)
-    total, unused, weights, runtime, cache = map(show_bytes, parts)
+def _working_blocks(estimate: Estimate, working: Working) -> list[Block]:
+    memory = estimate.memory
+    sizes = {
+        "Total": memory.total_bytes,
+        "- outside the engine's share": memory.unused_bytes,
+        "- weights": memory.weight_bytes,
+        "- the engine itself": memory.runtime_bytes,
+        "= KV cache": memory.cache_bytes,
+        "One request takes": memory.request_bytes,
+    }
     return [
         *_step_blocks("Prefill", working.prefill),
         *_step_blocks("Decode", working.decode),
-        Text("Reading and computing overlap, so a term takes a little more than its slower side."),
+        Text("Reading and computing overlap: a term takes a little longer than the slower one."),
         Text("Memory of one GPU", "heading"),
-        Text(
-            f"{total} - {unused} left alone - {weights} of weights - {runtime} for the engine = "
-            f"{cache} of cache, at {show_bytes(m.request_bytes)} a request."
-        ),
+        Grid([], [[label, show_bytes(size)] for label, size in sizes.items()]),
     ]
 
 
-def estimate_document(e: Estimate, working: Working | None = None) -> Document:
-    """The answer of `estimate`."""
-    title = f"{e.model} on {hardware(e)}: {e.load.describe()}"
-    blocks: list[Block] = [Text(software(e))]
-    if not e.fits:
-        blocks += [Text("Doesn't fit", "heading"), Text(shortfall(e)), *fix_blocks(e)]
-        return Document(title, blocks + footnotes(e.notes, e.warnings), [record(e)])
-    labels = {
-        "ttft_ms": "Time to first token",
-        "tpot_ms": "Time per token",
-        "user_tok_s": "Speed for each user",
-        "total_tok_s": "Speed for all users together",
+def _facts(estimate: Estimate) -> Grid:
+    requests = plural(estimate.kv_capacity_requests, "full-length request")
+    facts = {
+        "Fits": f"yes; the cache holds {estimate.kv_capacity_tokens:,} tokens, or {requests}",
+        "Limited by": f"{estimate.prefill_bottleneck} in prefill, {estimate.bottleneck} in decode",
     }
-    requests = plural(e.kv_capacity_requests, "request")
-    facts = [
-        [
-            "Fits",
-            f"yes; the cache holds {e.kv_capacity_tokens:,} tokens: {requests} at full length",
-        ],
-        ["Limited by", f"{e.prefill_bottleneck} in prefill, {e.bottleneck} in decode"],
-    ]
-    if e.max_rate:
-        facts.append(["Sustains", f"up to {show_number(e.max_rate)} requests/s"])
-    if e.usd_per_hour is None:
-        facts.append(["Cost", "no rental price is known; give one with --price"])
+    if estimate.max_rate:
+        facts["Sustains"] = f"up to {show_number(estimate.max_rate)} requests/s"
+    facts["Cost"] = cost_fact(
+        estimate.usd_per_million_tokens, estimate.usd_per_hour, estimate.price
+    )
+    if estimate.tokens_per_joule:
+        facts["Energy"] = f"{show_number(estimate.tokens_per_joule)} tokens a joule at rated power"
+    facts["Based on"] = basis_words(estimate.basis)
+    return Grid([], list(facts.items()), "ll")
+
+
+def estimate_document(estimate: Estimate, working: Working | None = None) -> Document:
+    """The answer of `estimate`."""
+    title = f"{estimate.model} on {hardware(estimate)}: {estimate.load.describe()}"
+    blocks: list[Block] = [Text(software(estimate))]
+    notes = []
+    if estimate.fits:
+        rows = [
+            [label, figure(estimate, metric), span(estimate, metric)]
+            for metric, label in _METRICS.items()
+        ]
+        blocks += [Grid(["", "Estimate", "80% range"], rows), _facts(estimate)]
+        if working:
+            blocks += _working_blocks(estimate, working)
+        if estimate.reference:
+            notes.append(_reference(estimate.reference))
+        notes.append(_limits(estimate))
     else:
-        hourly = f"{show_usd(e.usd_per_hour)} an hour ({price_source(e.price)})"
-        facts.append(["Cost", f"{cost(e)} a million output tokens, at {hourly}"])
-    if e.tokens_per_joule:
-        facts.append(["Energy", f"{show_number(e.tokens_per_joule)} tokens a joule at rated power"])
-    facts.append(["Rests on", BASES[e.basis or "extrapolated"]])
-    rows = [[label, figure(e, metric), span(e, metric)] for metric, label in labels.items()]
-    blocks += [Grid(["", "Estimate", "80% range"], rows), Grid([], facts, "ll")]
-    if working:
-        blocks += _working_blocks(e, working)
-    notes = [*([_reference(e.reference)] if e.reference else []), _defaults(e), *e.notes]
-    return Document(title, blocks + footnotes(notes, e.warnings), [record(e)])
+        blocks += refusal_blocks(estimate)
+    blocks += footnotes([*notes, *estimate.notes], estimate.warnings)
+    return Document(title, blocks, [record(estimate)])
+
+
+def _sweep_row(point: Estimate) -> dict[str, str]:
+    return {
+        "Users": f"{point.users:,}",
+        "Queued": f"{point.queued or 0:,.0f}",
+        "First token": figure(point, "ttft_ms"),
+        "tok/s a user": show_number(point.user_tok_s or 0),
+        "tok/s in total": show_number(point.total_tok_s or 0),
+        "$/M tokens": cost(point),
+        "Limit": _SHORT_BOTTLENECKS.get(point.bottleneck, point.bottleneck),
+    }
 
 
 def sweep_document(result: Sweep) -> Document:
     """The answer of `sweep`."""
     first, last = result.points[0], result.points[-1]
-    records = [record(e) for e in result.points]
+    records = [record(point) for point in result.points]
     if not first.fits:
         refusal = estimate_document(first)
         return Document(refusal.title, refusal.blocks, records)
-    header = [
-        "Users",
-        "Queued",
-        "First token",
-        "tok/s a user",
-        "tok/s in total",
-        "$/M tokens",
-        "Limit",
-    ]
-    rows = [
-        [
-            f"{e.users:,}",
-            f"{e.queued or 0:,.0f}",
-            figure(e, "ttft_ms"),
-            show_number(e.user_tok_s or 0),
-            show_number(e.total_tok_s or 0),
-            cost(e),
-            e.bottleneck.split()[-1],
-        ]
-        for e in result.points
-    ]
+    rows = [_sweep_row(point) for point in result.points]
     notes = [
-        f"80% ranges at {plural(last.users or 1, 'user')}: {span(last, 'user_tok_s')} tok/s each, "
-        f"{span(last, 'total_tok_s')} in total ({BASES[last.basis or 'extrapolated']}).",
-        _defaults(first),
-        *first.notes,
+        f"At {plural(last.users or 1, 'user')}, the 80% ranges are {span(last, 'user_tok_s')} "
+        f"tok/s each and {span(last, 'total_tok_s')} in total, based on {basis_words(last.basis)}."
     ]
     if first.usd_per_hour:
-        notes.insert(1, f"At {show_usd(first.usd_per_hour)} an hour ({price_source(first.price)}).")
+        hourly = show_usd(first.usd_per_hour)
+        notes.append(f"The price is {hourly} an hour ({price_source(first.price)}).")
+    notes += [_limits(first), *first.notes]
     title = f"{first.model} on {hardware(first)}: {first.load.describe_lengths()}"
     blocks = [
         Text(software(first)),
-        Grid(header, rows, "rrrrrrl"),
+        Grid(list(rows[0]), [list(row.values()) for row in rows], "rrrrrrl"),
         *footnotes(notes, last.warnings),
     ]
     return Document(title, blocks, records)

@@ -49,4 +49,6 @@ def rows_to_csv(rows: Iterable[Sequence[object]]) -> str:
 def to_csv(records: Sequence[Mapping[str, object]]) -> str:
     """A header and a row for each record."""
     columns = list(dict.fromkeys(key for record in records for key in record))
-    return rows_to_csv([columns, *([to_data(r.get(key)) for key in columns] for r in records)])
+    return rows_to_csv(
+        [columns, *([to_data(record.get(key)) for key in columns] for record in records)]
+    )

@@ -1,36 +1,62 @@
 """The models that fit a machine, in words."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from tokroof.analysis.fits import SYSTEM_BYTES, Fit, Fits
 from tokroof.engines.launch import launch
 from tokroof.errors import UnsupportedError
-from tokroof.report.document import Block, Document, Grid, Text, footnotes
+from tokroof.report.document import Block, Document, Grid, Text, footnotes, stacked_rows
+from tokroof.report.estimate import has_narrow_cache
 from tokroof.units import plural, show_bytes, show_ms, show_number
 
 SHOWN = 10
-_RECORD = (
-    "model", "parameters", "active_parameters", "engine", "weights", "kv_dtype", "weight_bytes",
-    "max_context", "user_tok_s", "prompt_s", "usable", "like",
-)  # fmt: skip
+_CSV_COLUMNS = (
+    "model",
+    "parameters",
+    "active_parameters",
+    "engine",
+    "weights",
+    "kv_dtype",
+    "weight_bytes",
+    "max_context",
+    "user_tok_s",
+    "prompt_s",
+    "usable",
+    "like",
+)
 
 
 def _tokens(count: int) -> str:
     return f"{count // 1024:,}k" if count >= 1024 else str(count)
 
 
+def _billions(parameters: int) -> str:
+    billions = parameters / 1e9
+    return f"{billions:.1f}" if billions < 9.95 else f"{billions:.0f}"
+
+
 def _size(fit: Fit) -> str:
+    """`35/3.5B` for a model with experts: all its parameters, and those that a token uses."""
     sizes = dict.fromkeys((fit.parameters, fit.active_parameters))
-    return "/".join(f"{size / 1e9:.{int(size < 9.95e9)}f}" for size in sizes) + "B"
+    return "/".join(map(_billions, sizes)) + "B"
 
 
-def _format(fit: Fit) -> str:
-    return fit.weights + "*" * (fit.estimate.deployment.cache.element_bytes < 2)
+def _model_rows(fit: Fit, alike: int) -> list[Sequence[str]]:
+    return stacked_rows(
+        [fit.model, f"  and {alike} of its size" if alike else ""],
+        [_size(fit)],
+        [fit.weights, f"{fit.kv_dtype} KV" if has_narrow_cache(fit.estimate) else ""],
+        [show_bytes(fit.weight_bytes)],
+        [show_number(fit.user_tok_s)],
+        [show_ms(fit.prompt_s * 1e3)],
+        [_tokens(fit.max_context)],
+    )
 
 
 def _headline(words: str, fit: Fit) -> Text:
     low, high = map(show_number, fit.user_tok_s_range)
-    cache = f" with a {fit.kv_dtype} cache" if _format(fit).endswith("*") else ""
+    cache = f" with a {fit.kv_dtype} cache" if has_narrow_cache(fit.estimate) else ""
     return Text(
         f"{words}: {fit.model} in {fit.weights}{cache}, {show_number(fit.user_tok_s)} tok/s "
         f"({low} to {high})."
@@ -47,23 +73,18 @@ def _answer(result: Fits) -> list[Block]:
     dense = next((fit for fit in usable if fit.active_parameters == fit.parameters), usable[0])
     if dense is not usable[0]:
         blocks.append(_headline("Largest without experts", dense))
-    if more := result.offloaded:
-        d = more.estimate.deployment
-        flags = f"--cpu-experts {d.setup.cpu_experts}"
-        blocks.append(
-            _headline(
-                f"Largest with experts on the CPU ({flags}; no measurement has checked it)", more
-            )
-        )
+    if offloaded := result.offloaded:
+        flags = f"--cpu-experts {offloaded.estimate.deployment.setup.cpu_experts}"
+        blocks.append(_headline(f"Largest with experts on the CPU ({flags})", offloaded))
     return blocks
 
 
 def _left_out(result: Fits, shown: list[Fit]) -> str:
     slow = [fit for fit in result.models if not fit.usable and fit not in shown]
     others = len(result.models) - len(shown) - len(slow)
-    largest = (
-        slow and f" (the largest is {slow[0].model}, at {show_number(slow[0].user_tok_s)} tok/s)"
-    )
+    largest = ""
+    if slow:
+        largest = f" (the largest is {slow[0].model}, at {show_number(slow[0].user_tok_s)} tok/s)"
     counts = {
         "smaller or near-identical": others,
         f"too slow{largest}": len(slow),
@@ -71,14 +92,18 @@ def _left_out(result: Fits, shown: list[Fit]) -> str:
         "made for a shorter context": len(result.too_short),
     }
     words = "; ".join(f"{count} {why}" for why, count in counts.items() if count)
-    return words and f"Not listed: {words}.{' --all lists all that fit.' * bool(others or slow)}"
+    if not words:
+        return ""
+    hint = " --all lists all that fit." if others or slow else ""
+    return f"Not listed: {words}.{hint}"
 
 
 def _offloading(fit: Fit) -> str:
     host = fit.estimate.deployment.host
     return (
-        f"Offloading is a guess: a {host.name if host else 'CPU'} with "
-        f"{show_bytes(SYSTEM_BYTES)} of free memory; see tokroof estimate --host."
+        "Offloading is a guess that no measurement has checked. It assumes a "
+        f"{host.name if host else 'CPU'} with {show_bytes(SYSTEM_BYTES)} of free memory; "
+        "for another CPU, see tokroof estimate --host."
     )
 
 
@@ -102,27 +127,14 @@ def fits_document(result: Fits, *, show_all: bool = False) -> Document:
     distinct = [fit for fit in result.models if not fit.like and (fit.usable or not result.largest)]
     shown = list(result.models) if show_all else distinct[:SHOWN]
     alike = Counter(fit.like for fit in result.models)
-    rows = [
-        [
-            fit.model + (f" +{alike[fit.model]}" if alike[fit.model] and not show_all else ""),
-            _size(fit),
-            _format(fit),
-            show_bytes(fit.weight_bytes),
-            show_number(fit.user_tok_s),
-            show_ms(fit.prompt_s * 1e3),
-            _tokens(fit.max_context),
-        ]
-        for fit in shown
-    ]
-    header = ["Model", "Size", "Format", "Weights", "tok/s", "Prompt", "Up to"]
-    first = shown[0].estimate
+    rows = [row for fit in shown for row in _model_rows(fit, 0 if show_all else alike[fit.model])]
+    has_experts = any(fit.active_parameters != fit.parameters for fit in shown)
+    size = "Size/active" if has_experts else "Size"
+    header = ["Model", size, "Format", "Weights", "tok/s", "TTFT", "Max len"]
     notes = [
-        f"Each runs on {first.deployment.engine.title} in the widest format, of 4 bits or more, "
-        "that fits and is fast enough. tok/s: with the context full. Prompt: the wait to read one "
-        "that fills it. Up to: the longest context that fits."
-        + " Size: in all/active." * any("/" in row[1] for row in rows)
-        + " +N: more of about that size." * any(" +" in row[0] for row in rows)
-        + " * An 8-bit cache." * any(row[2].endswith("*") for row in rows),
+        f"Each runs on {shown[0].estimate.deployment.engine.title} in the widest format that fits "
+        "and is fast enough, down to 4 bits. The speed and the time to first token (TTFT) are for "
+        "a full context. Max len is the longest context that fits.",
         _left_out(result, shown),
         _offloading(result.offloaded) if result.offloaded else "",
         *result.notes,
@@ -133,5 +145,5 @@ def fits_document(result: Fits, *, show_all: bool = False) -> Document:
         *_start(shown[0]),
         *footnotes([note for note in notes if note], ()),
     ]
-    records = [{key: getattr(fit, key) for key in _RECORD} for fit in result.models]
+    records = [{key: getattr(fit, key) for key in _CSV_COLUMNS} for fit in result.models]
     return Document(title, blocks, records)

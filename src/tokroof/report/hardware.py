@@ -16,15 +16,12 @@ _GRADES = {
     "measured": "timed; the bandwidth is the peak that the timing implies",
     "user-described": "from your file",
 }
-_MARKETPLACE = "* A marketplace of third parties' machines: price and quality vary."
+_MARKETPLACE = "A marketplace rents out third parties' machines, whose price and quality vary."
+_MOST_GPUS_IN_FULL = 4  # with more, only the cheapest price of each is listed
 
 
 def _provider(price: Price) -> str:
-    return price.provider + "*" * price.marketplace
-
-
-def _marketplace_note(prices: list[Price]) -> list[str]:
-    return [_MARKETPLACE] if any(price.marketplace for price in prices) else []
+    return f"{price.provider} marketplace" if price.marketplace else price.provider
 
 
 def _facts(device: Device) -> list[tuple[str, str]]:
@@ -40,15 +37,18 @@ def _facts(device: Device) -> list[tuple[str, str]]:
     elif device.matmul_share:
         compute += f", measured at {device.matmul_share:.0%} of that"
     rates = {
-        "FP32": device.fp32_flops, "FP8": device.fp8_flops, "FP4": device.fp4_flops,
+        "FP32": device.fp32_flops,
+        "FP8": device.fp8_flops,
+        "FP4": device.fp4_flops,
         "INT8": device.int8_ops,
-    }  # fmt: skip
+    }
     others = ", ".join(f"{name} {show_number(rate / 1e12)}" for name, rate in rates.items() if rate)
     lacks = {"BF16": device.bf16, "matrix units": device.matrix_units}
     link = "" if device.link == "none" else device.link
     if device.link_bytes_s:
         link += f", {show_number(device.link_bytes_s / 1e9)} GB/s each way"
-        link += " over 7 peers" * device.mesh
+        if device.mesh:
+            link += " over 7 peers"
     facts = [
         ("Kind", f"{device.vendor} {device.kind}{architecture}{capability}{year}"),
         ("Memory", memory),
@@ -81,7 +81,8 @@ def _row(entry: GpuEntry) -> list[str]:
     rent = ["", ""]
     if price:
         count = f" for {price.gpu_count}" if price.gpu_count > 1 else ""
-        rent = [show_usd(price.usd_per_hour) + "*" * price.marketplace + count, price.as_of[:7]]
+        mark = "*" if price.marketplace else ""
+        rent = [show_usd(price.usd_per_hour) + mark + count, price.as_of[:7]]
     return [
         device.slug,
         f"{device.memory_gb:g}" if device.memory_gb else "",
@@ -95,9 +96,10 @@ def _row(entry: GpuEntry) -> list[str]:
 def gpus_document(result: GpuList) -> Document:
     """A table of several devices, or one in full."""
     records = [_record(entry) for entry in result.gpus]
-    notes = _marketplace_note([entry.price for entry in result.gpus if entry.price])
+    on_marketplace = any(entry.price and entry.price.marketplace for entry in result.gpus)
     if len(result.gpus) > 1:
         header = ["GPU", "GB", "GB/s", "TFLOPS", "Grade", "Rent/hour", "As of"]
+        notes = [f"* {_MARKETPLACE}"] if on_marketplace else []
         notes.append("TFLOPS is dense 16-bit. tokroof gpus NAME shows one in full.")
         table = Grid(header, [_row(entry) for entry in result.gpus], "lrrrlll")
         blocks = [table, *footnotes(notes, result.warnings)]
@@ -105,8 +107,9 @@ def gpus_document(result: GpuList) -> Document:
     device, price = result.gpus[0].device, result.gpus[0].price
     facts = _facts(device)
     if price:
-        rent = f"{show_usd(price.usd_per_hour)} an hour for {price.gpu_count}"
+        rent = f"{show_usd(price.usd_per_hour)} an hour for {plural(price.gpu_count, 'GPU')}"
         facts.append(("Cheapest rent", f"{rent}, {_provider(price)}, {price.as_of}"))
+    notes = [_MARKETPLACE] if on_marketplace else []
     blocks = [Grid((), facts, "ll"), *footnotes([*device.notes, *notes], result.warnings)]
     return Document(f"{device.name} ({device.reference})", blocks, records)
 
@@ -116,9 +119,9 @@ def prices_document(result: PriceList) -> Document:
     shown = list(result.prices)
     if not shown:
         return Document("No prices match", [Text("Give your own with --prices FILE.")])
-    notes = ["Prices are for the whole instance, without disk or traffic, and are not stock."]
+    notes = ["A price is for a whole instance, without disk or traffic. It may be sold out."]
     by_instance = len({price.gpu for price in shown}) == 1
-    if len({price.gpu for price in shown}) > 4:
+    if len({price.gpu for price in shown}) > _MOST_GPUS_IN_FULL:
         first = {(price.gpu, price.kind): price for price in reversed(shown)}
         shown = [price for price in shown if first[price.gpu, price.kind] is price]
         notes.append("This is the cheapest of each; tokroof prices --gpu NAME lists them all.")
@@ -127,15 +130,17 @@ def prices_document(result: PriceList) -> Document:
             price.instance if by_instance else price.gpu,
             str(price.gpu_count),
             show_usd(price.usd_per_hour),
-            _provider(price) + " spot" * (price.kind == "spot"),
+            _provider(price) + (" spot" if price.kind == "spot" else ""),
             price.as_of,
         ]
         for price in shown
     ]
+    if any(price.marketplace for price in shown):
+        notes.insert(0, _MARKETPLACE)
     header = ["Instance" if by_instance else "GPU", "GPUs", "An hour", "Provider", "As of"]
     blocks = [
         Grid(header, rows, "lrrll"),
-        *footnotes([*_marketplace_note(shown), *notes], result.warnings),
+        *footnotes(notes, result.warnings),
     ]
     title = f"Rental prices of {shown[0].gpu}" if by_instance else "Rental prices"
     return Document(title, blocks, [to_data(price) for price in result.prices])

@@ -3,11 +3,9 @@
 import importlib.util
 import shlex
 import sys
-from collections.abc import Callable
 from datetime import date
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from tokroof.analysis.compare import Comparison
 from tokroof.analysis.diagnosis.judge import Diagnosis
@@ -27,14 +25,6 @@ STATIC = Path(__file__).parent / "static"
 _NO_NETWORK = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:"
 )
-_VIEWS: dict[type, Callable[[Any], View]] = {
-    Comparison: compare_view,
-    Sweep: sweep_view,
-    Plan: plan_view,
-    Simulation: simulation_view,
-    BenchResult: bench_view,
-    Diagnosis: diagnosis_view,
-}
 _ICON = (
     "data:image/svg+xml,%3Csvg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 16 16'%3E"
     "%3Cpath d='M1 14 8 4h8' fill='none' stroke='%230072b2' stroke-width='3'/%3E%3C/svg%3E"
@@ -49,9 +39,26 @@ def plotly_script() -> Path:
     return Path(spec.origin).parent / "package_data" / "plotly.min.js"
 
 
+def _view(result: object, document: Document) -> View:
+    match result:
+        case Comparison():
+            return compare_view(result)
+        case Sweep():
+            return sweep_view(result)
+        case Plan():
+            return plan_view(result, document)
+        case Simulation():
+            return simulation_view(result)
+        case BenchResult():
+            return bench_view(result)
+        case Diagnosis():
+            return diagnosis_view(result, document)
+    raise TypeError(f"A {type(result).__name__} has no HTML view.")
+
+
 def result_markup(result: object, document: Document, command: str | None) -> Html:
     """What the page and a report both show of a result."""
-    return layout(_VIEWS[type(result)](result), document, command)
+    return layout(_view(result, document), document, command)
 
 
 def page(title: str, head: Child, bar: Child, *body: Child) -> str:

@@ -76,15 +76,16 @@ def _table(grid: Grid) -> Html:
         return tag("tr", (tag(f"{name}.{side}", cell) for side, cell in aligned))
 
     head = tag("thead", row("th", grid.header)) if grid.header else None
-    return tag("div.scroll", tag("table", head, tag("tbody", (row("td", r) for r in grid.rows))))
+    return tag(
+        "div.scroll", tag("table", head, tag("tbody", (row("td", cells) for cells in grid.rows)))
+    )
 
 
 def copyable(command: str) -> Html:
     """A command with a button that copies it."""
     button = tag("button", "Copy", type="button", data_copy=True)
-    words = (
-        (" " * (index > 0), tag("span", word)) for index, word in enumerate(command.split(" "))
-    )
+    first, *rest = (tag("span", word) for word in command.split(" "))
+    words: list[Child] = [first, *((" ", word) for word in rest)]
     return tag("div.command", tag("code", words), button)
 
 

@@ -12,7 +12,9 @@ def _parameters(count: int) -> str:
 
 
 def _tokens(count: int | None) -> str:
-    return "-" if not count else f"{count // 1024:,}k" if count % 1024 == 0 else f"{count:,}"
+    if not count:
+        return "-"
+    return f"{count // 1024:,}k" if count % 1024 == 0 else f"{count:,}"
 
 
 def _record(info: ModelInfo) -> dict[str, object]:
@@ -37,7 +39,9 @@ def model_document(info: ModelInfo) -> Document:
         ("Context limit", plural(info.max_context, "token") if info.max_context else "not stated"),
         ("Shape", f"hidden size {info.hidden_size:,}, vocabulary {info.vocab_size:,}"),
     ]
-    layers = [(str(g.count), g.mixer or "-", g.block or "-") for g in info.layer_groups]
+    layers = [
+        (str(group.count), group.mixer or "-", group.block or "-") for group in info.layer_groups
+    ]
     blocks = [
         Grid((), [(label, value) for label, value in facts if value], "ll"),
         Grid(("Layers", "Attention", "Feed-forward"), layers, "rll"),

@@ -19,11 +19,11 @@ def _panel(answers: Sequence[Answered], metric: str) -> str:
     points = [
         (
             math.log10(row.measured[metric]),
-            math.log10(getattr(e, METRICS[metric])),
-            e.deployment.engine.server,
+            math.log10(getattr(estimate, METRICS[metric])),
+            estimate.deployment.engine.server,
         )
-        for row, e in answers
-        if metric in row.measured and not isinstance(e, str)
+        for row, estimate in answers
+        if metric in row.measured and not isinstance(estimate, str)
     ]
     logs = [log for x, y, _ in points for log in (x, y)] or [0]
     low = math.floor(min(logs))
@@ -61,8 +61,8 @@ def scatter_svg(answers: Sequence[Answered]) -> str:
     pitch = _LEFT + _SIDE + _GAP
     width, height = len(NAMES) * pitch, _TOP + _SIDE + 66
     panels = [
-        f'<g transform="translate({i * pitch + _LEFT} {_TOP})">{_panel(answers, metric)}</g>'
-        for i, metric in enumerate(NAMES)
+        f'<g transform="translate({index * pitch + _LEFT} {_TOP})">{_panel(answers, metric)}</g>'
+        for index, metric in enumerate(NAMES)
     ]
     legend = [
         _text(_LEFT, height - 8, "● vLLM, SGLang, TensorRT-LLM", f'fill="{_COLOURS[True]}"'),

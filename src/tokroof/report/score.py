@@ -22,20 +22,24 @@ def _bias(errors: Errors) -> str:
 
 
 def _overall(metrics: Mapping[str, Errors], coverage: Mapping[str, float]) -> Grid:
-    header = ["Error", "Rows", "Median", "Mean", "90th", "Bias", *["In 80% range"] * bool(coverage)]
-    rows = [
-        [name, f"{e.rows:,}", f"{e.median:.1%}", f"{e.mean:.1%}", f"{e.p90:.1%}", _bias(e)]
-        + ([f"{coverage[metric]:.1%}"] if coverage else [])
-        for metric, name in NAMES.items()
-        if (e := metrics.get(metric))
-    ]
+    header = ["Error", "Rows", "Median", "Mean", "90th", "Bias"]
+    if coverage:
+        header.append("In 80% range")
+    rows = []
+    for metric, name in NAMES.items():
+        if errors := metrics.get(metric):
+            shares = (f"{share:.1%}" for share in (errors.median, errors.mean, errors.p90))
+            covered = [f"{coverage[metric]:.1%}"] if coverage else []
+            rows.append([name, f"{errors.rows:,}", *shares, _bias(errors), *covered])
     return Grid(header, rows)
 
 
 def _breakdown(title: str, groups: Mapping[str, Mapping[str, Errors]]) -> Grid:
-    def cell(e: Errors | None) -> str:
-        figures = (f"{100 * share:3.0f}" for share in (e.median, e.mean, e.p90)) if e else ()
-        return f"{' '.join(figures)} {_bias(e):>5}" if e else "-"
+    def cell(errors: Errors | None) -> str:
+        if not errors:
+            return "-"
+        figures = (f"{100 * share:3.0f}" for share in (errors.median, errors.mean, errors.p90))
+        return f"{' '.join(figures)} {_bias(errors):>5}"
 
     rows = [
         [name, *(cell(found.get(metric)) for metric in NAMES)] for name, found in groups.items()
@@ -58,7 +62,9 @@ def score_document(result: Score) -> Document:
             Text(f"{row.file}:{row.line}: {row.reason}") for row in result.unanswered[:_MOST_LISTED]
         ]
         rest = Counter(row.reason for row in result.unanswered[_MOST_LISTED:])
-        blocks += [Text(f"{plural(n, 'more row')}: {reason}") for reason, n in rest.most_common()]
+        blocks += [
+            Text(f"{plural(count, 'more row')}: {reason}") for reason, count in rest.most_common()
+        ]
     records = [
         {"by": kind, "name": name, "metric": metric, **vars(errors)}
         for kind, groups in {"all": {"all": result.metrics}, **result.by}.items()

@@ -1,19 +1,20 @@
 """A simulation in words."""
 
+import math
+
 from tokroof.analysis.simulate import Simulation
 from tokroof.bench.metrics import Stats
-from tokroof.core.uncertainty import BASES
 from tokroof.report.document import Block, Document, Grid, Text, footnotes
 from tokroof.report.estimate import (
-    fix_blocks,
+    basis_words,
+    cost_fact,
     hardware,
     limits_note,
-    price_source,
-    shortfall,
+    refusal_blocks,
     software,
 )
 from tokroof.report.export import to_data
-from tokroof.units import show_ms, show_number, show_usd
+from tokroof.units import show_ms, show_number
 
 _PERIODS = 6
 
@@ -22,69 +23,86 @@ def _latency(label: str, stats: Stats) -> list[str]:
     return [label, *map(show_ms, (stats.mean, stats.p50, stats.p90, stats.p99))]
 
 
-def _facts(s: Simulation) -> list[list[str]]:
-    speed = f"{show_number(s.total_tok_s)} tok/s, {show_number(s.requests_per_s)} requests/s"
-    facts = [
-        ["Requests", f"{s.requests:,} in {show_ms(s.duration_s * 1e3)}; {s.failed:,} failed"],
-        ["All users together", speed],
-    ]
-    if s.within_target is not None:
-        limits = {"to the first token": s.options.ttft_limit_s, "a token": s.options.tpot_limit_s}
-        target = " and ".join(f"{show_ms(t * 1e3)} {name}" for name, t in limits.items() if t)
-        met = f"{int(s.within_target * 1000) / 10:g}% within {target}"  # 99.99% is not 100%
-        facts.append(["Goodput", f"{show_number(s.goodput_per_s or 0)} requests/s; {met}"])
-    peaks = f"{s.peak_queued:,} queued, cache {s.peak_cache_use:.0%} full"
-    facts.append(["A replica at worst", peaks])
-    if s.preemptions:
-        facts.append(["Preemptions", f"{s.preemptions:,}; {s.recomputed_tokens:,} tokens redone"])
-    if s.usd_per_hour is None or s.usd_per_million_tokens is None:
-        facts.append(["Cost", "no rental price is known; give one with --price"])
-    else:
-        each = f"{show_usd(s.usd_per_million_tokens)} a million output tokens"
-        hourly = f"{show_usd(s.usd_per_hour)} an hour ({price_source(s.price)})"
-        facts.append(["Cost", f"{each}, at {hourly}"])
-    return [*facts, ["Rests on", BASES[s.basis or "extrapolated"]]]
+def percent_within(share: float) -> str:
+    """A share that is rounded down, because 99.99% is not 100%."""
+    return f"{int(share * 1000) / 10:g}%"
 
 
-def _over_time(s: Simulation) -> Grid:
+def replicated(run: Simulation) -> str:
+    """`2 replicas of H100 SXM`, or for one replica just its hardware."""
+    replicas = f"{run.replicas:,} replicas of " if run.replicas > 1 else ""
+    return replicas + hardware(run.estimate)
+
+
+def _facts(run: Simulation) -> Grid:
+    speed = f"{show_number(run.total_tok_s)} tok/s, {show_number(run.requests_per_s)} requests/s"
+    facts = {
+        "Requests": f"{run.requests:,} in {show_ms(run.duration_s * 1e3)}; {run.failed:,} failed",
+        "All users together": speed,
+    }
+    if run.within_target is not None:
+        limits = {
+            "to the first token": run.options.ttft_limit_s,
+            "a token": run.options.tpot_limit_s,
+        }
+        target = " and ".join(
+            f"{show_ms(limit_s * 1e3)} {what}" for what, limit_s in limits.items() if limit_s
+        )
+        met = f"{percent_within(run.within_target)} within {target}"
+        facts["Goodput"] = f"{show_number(run.goodput_per_s or 0)} requests/s; {met}"
+    facts["Peak on a replica"] = f"{run.peak_queued:,} queued, cache {run.peak_cache_use:.0%} full"
+    if run.preemptions:
+        facts["Preemptions"] = f"{run.preemptions:,}; {run.recomputed_tokens:,} tokens recomputed"
+    facts["Cost"] = cost_fact(run.usd_per_million_tokens, run.usd_per_hour, run.price)
+    facts["Based on"] = basis_words(run.basis)
+    return Grid([], list(facts.items()), "ll")
+
+
+def _over_time(run: Simulation) -> Grid:
     """The timeline's means over a few periods."""
-    size = -(-len(s.timeline) // _PERIODS) or 1
-    periods = [s.timeline[start : start + size] for start in range(0, len(s.timeline), size)]
+    size = math.ceil(len(run.timeline) / _PERIODS) or 1
+    periods = [run.timeline[start : start + size] for start in range(0, len(run.timeline), size)]
 
     def means(name: str) -> list[float]:
-        return [sum(getattr(at, name) for at in period) / len(period) for period in periods]
+        return [sum(getattr(sample, name) for sample in period) / len(period) for period in periods]
 
     rows = [
-        ["Queued", *(f"{mean:,.1f}" for mean in means("queued"))],
-        ["Running", *(f"{mean:,.1f}" for mean in means("running"))],
-        ["Cache use", *(f"{mean:.0%}" for mean in means("cache_use"))],
+        ["Mean queued", *(f"{mean:,.1f}" for mean in means("queued"))],
+        ["Mean running", *(f"{mean:,.1f}" for mean in means("running"))],
+        ["Mean cache use", *(f"{mean:.0%}" for mean in means("cache_use"))],
     ]
-    return Grid(["Mean from", *(show_ms(period[0].time_s * 1e3) for period in periods)], rows)
+    return Grid(
+        ["Period starting at", *(show_ms(period[0].time_s * 1e3) for period in periods)], rows
+    )
 
 
-def simulation_document(s: Simulation) -> Document:
+def simulation_document(run: Simulation) -> Document:
     """The answer of `simulate`. Its records are the timeline."""
-    e = s.estimate
-    replicas = f"{s.replicas:,} replicas of " if s.replicas > 1 else ""
-    title = f"{s.model} on {replicas}{hardware(e)}: {s.load.describe()}"
-    blocks: list[Block] = [Text(software(e))]
-    if not s.fits:
-        blocks += [Text("Doesn't fit", "heading"), Text(shortfall(e)), *fix_blocks(e)]
-    elif s.failed == s.requests:
+    estimate = run.estimate
+    title = f"{run.model} on {replicated(run)}: {run.load.describe()}"
+    blocks: list[Block] = [Text(software(estimate))]
+    if not run.fits:
+        blocks += refusal_blocks(estimate)
+    elif run.failed == run.requests:
         blocks.append(Text("No request succeeded."))
     else:
         latencies = {
-            "Time to first token": s.ttft_ms,
-            "Time per token": s.tpot_ms,
-            "Whole reply": s.e2e_ms,
+            "Time to first token": run.ttft_ms,
+            "Time per token": run.tpot_ms,
+            "Whole reply": run.e2e_ms,
         }
         rows = [_latency(label, stats) for label, stats in latencies.items() if stats]
         blocks += [
             Grid(["", "Mean", "p50", "p90", "p99"], rows),
-            Grid([], _facts(s), "ll"),
-            _over_time(s),
+            _facts(run),
+            _over_time(run),
         ]
-    limits = limits_note(s.max_context, s.max_seqs, s.token_budget, s.memory_fraction)
-    error = "These figures carry the error of the predicted step times; estimate gives its range."
-    notes = [error, limits, *s.notes] if s.fits else e.notes
-    return Document(title, blocks + footnotes(notes, s.warnings), to_data(s.timeline))
+    limits = limits_note(
+        max_context=run.max_context,
+        max_seqs=run.max_seqs,
+        token_budget=run.token_budget,
+        memory_fraction=run.memory_fraction,
+    )
+    error = "The step times are predictions; tokroof estimate shows how far off they may be."
+    notes = [error, limits, *run.notes] if run.fits else estimate.notes
+    return Document(title, blocks + footnotes(notes, run.warnings), to_data(run.timeline))

@@ -128,7 +128,10 @@ def limits_check(options: Iterable[OptionSpec]) -> Callable[[object], None]:
         # A search builds thousands of instances, so the usual values pass without a call.
         for field, default, low, high, spec in limited:
             value = getattr(instance, field)
-            if value is default or (type(value) is spec.kind.holds and low <= value <= high):
+            if value is default:
+                continue
+            is_plain = type(value) is spec.kind.holds
+            if is_plain and low <= value <= high:
                 continue
             if spec.kind.holds is int:
                 check_count(spec.name, value, int(low), int(high))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokroof.report.terminal import printable
 
@@ -15,11 +15,18 @@ Json = dict[str, Any]
 SERIES = ("#e69f00", "#2b8ad0", "#009e73", "#cc79a7", "#d55e00", "#999933")
 PARTS = ("#77aadd", "#ee8866", "#eedd88", "#ffaabb", "#44bb99", "#99ddff", "#bbcc33", "#aaaa00")
 GREY = "#8a94a3"
+ALERT = SERIES[4]  # limits, and what was measured
+_BAR_HEIGHT = 0.46  # as a share of its row
 # A second cue beside colour: Plotly's marker, and its glyph for the legend.
 MARKS = (
-    ("circle", "●"), ("square", "■"), ("diamond", "◆"), ("triangle-up", "▲"),
-    ("triangle-down", "▼"), ("star", "★"), ("cross", "✚"),
-)  # fmt: skip
+    ("circle", "●"),
+    ("square", "■"),
+    ("diamond", "◆"),
+    ("triangle-up", "▲"),
+    ("triangle-down", "▼"),
+    ("star", "★"),
+    ("cross", "✚"),
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,20 @@ class Chart:
     legend: Sequence[Key] = ()
 
 
+class Spot(NamedTuple):
+    """A point of a trace, and what hovering over it shows."""
+
+    x: float
+    y: float
+    hover: str = ""
+
+
+class _Label(NamedTuple):
+    left: float
+    right: float
+    y: float
+
+
 class Room:
     """Keeps a chart's labels apart. On a log axis, ranges and places are logs."""
 
@@ -47,15 +68,16 @@ class Room:
 
     def __init__(self, x_range: Sequence[float], y_range: Sequence[float]) -> None:
         self.width, self.height = x_range[1] - x_range[0], y_range[1] - y_range[0]
-        self.taken: list[tuple[float, float, float]] = []
+        self.taken: list[_Label] = []
 
     def take(self, x: float, y: float, label: str) -> str:
         """The label, to start at this point, or nothing if it would cover an earlier one."""
         left, y = x / self.width, y / self.height
         right = left + self.LETTER * (len(label) + 1)
-        if any(left < r and at < right and abs(y - h) < self.LINE for at, r, h in self.taken):
-            return ""
-        self.taken.append((left, right, y))
+        for other in self.taken:
+            if left < other.right and other.left < right and abs(y - other.y) < self.LINE:
+                return ""
+        self.taken.append(_Label(left, right, y))
         return plain(label)
 
 
@@ -71,7 +93,9 @@ def marker(index: int, size: int = 8) -> Json:
 
 def keys(names: Iterable[str]) -> list[Key]:
     """The legend of series in this order."""
-    return [Key(name, colour(i), MARKS[i % len(MARKS)][1]) for i, name in enumerate(names)]
+    return [
+        Key(name, colour(index), MARKS[index % len(MARKS)][1]) for index, name in enumerate(names)
+    ]
 
 
 def plain(*lines: str) -> str:
@@ -102,15 +126,21 @@ def log_axis(title: str, values: Iterable[float], below: float = 0.08, above: fl
     }
 
 
-def scatter(points: Sequence[tuple[float, float, str]], **more: object) -> Json:
-    """A trace of (x, y, what hovering shows)."""
-    x, y, hover = ([point[i] for point in points] for i in range(3))
-    return {"type": "scatter", "x": x, "y": y, "hovertext": hover, "hoverinfo": "text", **more}
+def scatter(points: Sequence[Spot], **more: object) -> Json:
+    """A trace of these points."""
+    return {
+        "type": "scatter",
+        "x": [point.x for point in points],
+        "y": [point.y for point in points],
+        "hovertext": [point.hover for point in points],
+        "hoverinfo": "text",
+        **more,
+    }
 
 
 def line(points: Sequence[tuple[float, float]], ink: str, **style: object) -> Json:
     """A line with no markers and no hovering."""
-    plotted = [(x, y, "") for x, y in points]
+    plotted = [Spot(x, y) for x, y in points]
     return scatter(plotted, mode="lines", hoverinfo="skip", line={"color": ink, **style})
 
 
@@ -136,7 +166,7 @@ def stacked(
                 "orientation": "h",
                 "x": [size for size, _ in cells],
                 "y": list(range(len(rows))),
-                "width": 0.46,
+                "width": _BAR_HEIGHT,
                 "marker": {"color": inks[part]},
                 "text": [label for _, label in cells],
                 "textposition": "inside",
@@ -148,7 +178,7 @@ def stacked(
             }
         )
     titles = scatter(
-        [(0, i - 0.46, "") for i in range(len(rows))],
+        [Spot(0, index - _BAR_HEIGHT) for index in range(len(rows))],
         mode="text",
         text=[plain(title) for title, _ in rows],
         textposition="middle right",

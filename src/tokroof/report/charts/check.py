@@ -2,20 +2,29 @@
 
 import dataclasses
 import itertools
-import re
 from collections.abc import Sequence
 
 from tokroof.analysis.diagnosis.verdict import CheckedPoint
 from tokroof.core.predict import Estimate, predict
 from tokroof.core.specs.load import MAX_USERS
 from tokroof.report.charts import base
-from tokroof.report.charts.base import GREY, SERIES, Chart, Json, Key, log_axis, plain, scatter
-from tokroof.report.diagnose import short_load
+from tokroof.report.charts.base import (
+    GREY,
+    SERIES,
+    Chart,
+    Json,
+    Key,
+    Spot,
+    log_axis,
+    plain,
+    scatter,
+)
+from tokroof.report.diagnose import load_words, short_load
 from tokroof.report.estimate import span
 from tokroof.units import show_number
 
 _SIDE_BY_SIDE = 5  # loads whose names fit level under a narrow chart
-_MEASURED, _EXPECTED = SERIES[4], SERIES[1]
+_MEASURED, _EXPECTED = base.ALERT, SERIES[1]
 _AMOUNTS = {
     "closed": "Users at once",
     "open": "Requests a second",
@@ -23,37 +32,58 @@ _AMOUNTS = {
 }
 
 
-def _amount(e: Estimate) -> float:
-    return e.rate or e.batch or e.users or 1
+def _amount(estimate: Estimate) -> float:
+    return estimate.rate or estimate.batch or estimate.users or 1
 
 
 def _curve(points: Sequence[CheckedPoint]) -> list[Estimate]:
     """Estimates along one axis of load, or none where the points don't lie along one."""
-    own = sorted((p.estimate for p in points if p.estimate.fits), key=_amount)
-    if len(own) < len(points) or len({e.load.mode for e in own}) > 1:
+    own = sorted((point.estimate for point in points if point.estimate.fits), key=_amount)
+    if len(own) < len(points) or len({estimate.load.mode for estimate in own}) > 1:
         return []
     if len(own) > 1:
-        return own if all(_amount(a) < _amount(b) for a, b in itertools.pairwise(own)) else []
-    (e,) = own
-    if not e.users:
+        return (
+            own
+            if all(_amount(lower) < _amount(higher) for lower, higher in itertools.pairwise(own))
+            else []
+        )
+    (estimate,) = own
+    if not estimate.users:
         return []
-    counts = {2**power for power in range(max(4 * e.users, 64).bit_length())} - {e.users}
-    loads = (dataclasses.replace(e.load, users=n, requests=None) for n in counts if n <= MAX_USERS)
-    return sorted([e, *(predict(e.deployment, load) for load in loads)], key=_amount)
+    counts = {2**power for power in range(max(4 * estimate.users, 64).bit_length())} - {
+        estimate.users
+    }
+    loads = (
+        dataclasses.replace(estimate.load, users=users, requests=None)
+        for users in counts
+        if users <= MAX_USERS
+    )
+    return sorted([estimate, *(predict(estimate.deployment, load) for load in loads)], key=_amount)
 
 
 def _named_axis(points: Sequence[CheckedPoint]) -> Json:
     """A place for each load, named by what sets it apart."""
-    names, title = [short_load(p.load) for p in points], "Load; tokens in+out, at those cached"
-    if len(shared := {name.partition(", ")[0] for name in names}) == 1:
-        title = title.replace("Load", shared.pop().capitalize())
-        names = [name.partition(", ")[2] for name in names]
     level = len(points) <= _SIDE_BY_SIDE
+    loads = [load_words(point.load) for point in points]
+    same_senders = len({load.who for load in loads}) == 1
+    subject = loads[0].who.capitalize() if same_senders else "Load"
+    title = f"{subject}; tokens in+out"
+    if any(load.cached for load in loads):
+        title += ", at a number of cached tokens"
+    names = []
+    for point, load in zip(points, loads, strict=True):
+        pieces = [
+            piece for piece in ((load.lengths, load.cached) if same_senders else load) if piece
+        ]
+        if level:
+            names.append(plain(*pieces))
+        else:
+            names.append(plain(" ".join(pieces) if same_senders else short_load(point.load)))
     return {
         "title": {"text": title},
         "range": [-0.5, len(points) - 0.5],
         "tickvals": list(range(len(points))),
-        "ticktext": [plain(*re.split(", | (?=at )", n)) if level else plain(n) for n in names],
+        "ticktext": names,
         "tickangle": 0 if level else -90,
         "tickfont": {"size": 10},
         "automargin": True,
@@ -63,43 +93,49 @@ def _named_axis(points: Sequence[CheckedPoint]) -> Json:
 
 def measured(points: Sequence[CheckedPoint], metric: str, title: str) -> Chart:
     """The points that measured this metric, their 80% ranges, and the hardware's limit."""
-    points = [p for p in points if metric in p.measured]
+    points = [point for point in points if metric in point.measured]
     xaxis: Json
     if curve := _curve(points):
-        places = [_amount(p.estimate) for p in points]
+        places = [_amount(point.estimate) for point in points]
         xaxis = log_axis(_AMOUNTS[curve[0].load.mode], map(_amount, curve))
-        bands = [[(_amount(e), e) for e in curve]]
+        bands = [[(_amount(estimate), estimate) for estimate in curve]]
     else:
         places = list(range(len(points)))
         xaxis = _named_axis(points)
         bands = [
-            [(x - 0.3, p.estimate), (x + 0.3, p.estimate)]
-            for x, p in enumerate(points)
-            if p.estimate.fits
+            [(x - 0.3, point.estimate), (x + 0.3, point.estimate)]
+            for x, point in enumerate(points)
+            if point.estimate.fits
         ]
     traces = []
     for band in bands:
-        traces.append(base.band([(x, *e.ranges[metric]) for x, e in band], _EXPECTED))
-        traces.append(base.line([(x, getattr(e, metric)) for x, e in band], _EXPECTED))
+        traces.append(base.band([(x, *estimate.ranges[metric]) for x, estimate in band], _EXPECTED))
+        traces.append(
+            base.line([(x, getattr(estimate, metric)) for x, estimate in band], _EXPECTED)
+        )
     placed = list(zip(places, points, strict=True))
     limits = [
-        (x, p.limit_tok_s, f"The hardware's limit: {show_number(p.limit_tok_s)}")
-        for x, p in placed
-        if p.limit_tok_s and p.speed == metric
+        Spot(x, point.limit_tok_s, f"The hardware's limit: {show_number(point.limit_tok_s)}")
+        for x, point in placed
+        if point.limit_tok_s and point.speed == metric
     ]
-    seen = [(x, p.measured[metric], _about(p, metric)) for x, p in placed]
+    seen = [Spot(x, point.measured[metric], _about(point, metric)) for x, point in placed]
     dash = {"symbol": "line-ew-open", "size": 14, "color": GREY, "line": {"width": 3}}
     traces += [
         scatter(limits, mode="markers", marker=dash),
         scatter(seen, mode="markers", marker={"color": _MEASURED, "size": 10}),
     ]
     legend = [Key("measured", _MEASURED, "●")]
-    legend += [Key("expected, with its 80% range", _EXPECTED, "━")] * bool(bands)
-    legend += [Key("the hardware's limit", GREY, "━")] * bool(limits)
+    if bands:
+        legend.append(Key("expected, with its 80% range", _EXPECTED, "━"))
+    if limits:
+        legend.append(Key("the hardware's limit", GREY, "━"))
     yaxis = log_axis(title, (y for trace in traces for y in trace["y"]))
     return Chart(traces, {"height": 360, "xaxis": xaxis, "yaxis": yaxis}, legend)
 
 
-def _about(p: CheckedPoint, metric: str) -> str:
-    figures = f"Measured {show_number(p.measured[metric])}; expected {span(p.estimate, metric)}"
-    return plain(p.load.describe(), figures)
+def _about(point: CheckedPoint, metric: str) -> str:
+    figures = (
+        f"Measured {show_number(point.measured[metric])}; expected {span(point.estimate, metric)}"
+    )
+    return plain(point.load.describe(), figures)

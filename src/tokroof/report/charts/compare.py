@@ -4,12 +4,23 @@ import itertools
 import math
 import operator
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from tokroof.analysis.compare import Gap
 from tokroof.analysis.explain import StepWorking
 from tokroof.core.predict import Estimate
 from tokroof.report.charts import base
-from tokroof.report.charts.base import GREY, PARTS, Chart, Key, colour, log_axis, plain, scatter
+from tokroof.report.charts.base import (
+    GREY,
+    PARTS,
+    Chart,
+    Key,
+    Spot,
+    colour,
+    log_axis,
+    plain,
+    scatter,
+)
 from tokroof.report.compare import times
 from tokroof.report.estimate import figure, span
 from tokroof.units import GIB, plural, show_bytes, show_ms, show_number
@@ -17,6 +28,14 @@ from tokroof.units import GIB, plural, show_bytes, show_ms, show_number
 Steps = Mapping[str, Mapping[str, StepWorking]]  # by side, then by kind of step
 _TOTAL = "Tokens a second, all users together"
 _TERMS = ("dense matmuls", "attention", "overheads", "experts", "collectives", "activations")
+
+
+class _Bar(NamedTuple):
+    name: str
+    low: float
+    high: float
+    label: str
+    ink: str
 
 
 def waterfall(gap: Gap, sides: Sequence[str]) -> Chart:
@@ -27,14 +46,14 @@ def waterfall(gap: Gap, sides: Sequence[str]) -> Chart:
     xaxis = log_axis(_TOTAL, levels, 0.2, 0.3)
     floor = 10 ** xaxis["range"][0]
 
-    def end(side: str, users: int, tok_s: float) -> tuple[str, float, float, str, str]:
+    def end(side: str, users: int, tok_s: float) -> _Bar:
         name, ink = plain(side, plural(users, "user")), colour(sides.index(side))
-        return name, floor, tok_s, f"<b>{show_number(tok_s)}</b>", ink
+        return _Bar(name, floor, tok_s, f"<b>{show_number(tok_s)}</b>", ink)
 
     rows = [
         end(gap.slower, gap.slower_users, gap.slower_tok_s),
         *(
-            (name, *sorted(step), times(size), GREY if size >= 1 else base.SERIES[4])
+            _Bar(name, min(step), max(step), times(size), GREY if size >= 1 else base.ALERT)
             for (name, size), step in zip(factors, itertools.pairwise(levels), strict=True)
         ),
         end(gap.faster, gap.faster_users, gap.faster_tok_s),
@@ -54,7 +73,7 @@ def waterfall(gap: Gap, sides: Sequence[str]) -> Chart:
         "cliponaxis": False,
         "hoverinfo": "skip",
     }
-    risers = [(level, i + down) for i, level in enumerate(levels) for down in (0, 1)]
+    risers = [(level, index + down) for index, level in enumerate(levels) for down in (0, 1)]
     yaxis = {"tickvals": bars["y"], "ticktext": names, "range": [len(rows) - 0.5, -0.5]}
     return Chart(
         [bars, base.line(risers, GREY, width=1)],
@@ -70,11 +89,14 @@ def waterfall(gap: Gap, sides: Sequence[str]) -> Chart:
 def frontier(curves: Mapping[str, Sequence[Estimate]]) -> Chart:
     """Each user's speed against the total. A point's label is its number of users."""
     spots = [
-        [(e.total_tok_s or 1, e.user_tok_s or 0, _speeds(side, e)) for e in points]
+        [
+            Spot(point.total_tok_s or 1, point.user_tok_s or 0, _speeds(side, point))
+            for point in points
+        ]
         for side, points in curves.items()
     ]
-    xaxis = log_axis(_TOTAL, (x for own in spots for x, _, _ in own), above=0.12)
-    top = 1.15 * max(y for own in spots for _, y, _ in own)
+    xaxis = log_axis(_TOTAL, (spot.x for own in spots for spot in own), above=0.12)
+    top = 1.15 * max(spot.y for own in spots for spot in own)
     room = base.Room(xaxis["range"], (0, top))
     traces = [
         scatter(
@@ -82,8 +104,8 @@ def frontier(curves: Mapping[str, Sequence[Estimate]]) -> Chart:
             mode="lines+markers+text",
             marker=base.marker(index),
             text=[
-                room.take(math.log10(x), y, f"{e.users:,}")
-                for e, (x, y, _) in zip(points, own, strict=True)
+                room.take(math.log10(spot.x), spot.y, f"{point.users:,}")
+                for point, spot in zip(points, own, strict=True)
             ],
             textposition="top right",
             cliponaxis=False,
@@ -92,41 +114,47 @@ def frontier(curves: Mapping[str, Sequence[Estimate]]) -> Chart:
     ]
     if len(curves) == 1:  # several ranges would hide one another
         (points,) = curves.values()
-        spans = [(e.total_tok_s or 1, *e.ranges["user_tok_s"]) for e in points]
+        spans = [(point.total_tok_s or 1, *point.ranges["user_tok_s"]) for point in points]
         traces.insert(0, base.band(spans, colour(0)))
         top = max(top, *(high for _, _, high in spans))
     yaxis = base.axis("Tokens a second for each user", range=[0, top])
     legend = [key for key in base.keys(curves) if curves[key.name]]
-    legend += [Key("80% range", f"{colour(0)}66")] * (len(curves) == 1)
+    if len(curves) == 1:
+        legend.append(Key("80% range", f"{colour(0)}66"))
     return Chart(traces, {"height": 330, "xaxis": xaxis, "yaxis": yaxis}, legend)
 
 
-def _speeds(side: str, e: Estimate) -> str:
+def _speeds(side: str, point: Estimate) -> str:
     return plain(
-        f"{side}, {plural(e.users or 1, 'user')}",
-        f"{figure(e, 'user_tok_s')} each ({span(e, 'user_tok_s')})",
-        f"{figure(e, 'total_tok_s')} in total ({span(e, 'total_tok_s')})",
-        f"First token after {figure(e, 'ttft_ms')}",
+        f"{side}, {plural(point.users or 1, 'user')}",
+        f"{figure(point, 'user_tok_s')} each ({span(point, 'user_tok_s')})",
+        f"{figure(point, 'total_tok_s')} in total ({span(point, 'total_tok_s')})",
+        f"First token after {figure(point, 'ttft_ms')}",
     )
 
 
 def roofline(steps: Steps) -> Chart:
     """Each side's roof, with its steps placed under it."""
     peaks = {side: own["prefill"] for side, own in steps.items() if own}
-    ridges = {side: s.peak_flops / s.peak_bytes_s for side, s in peaks.items()}
-    seen = [*(s.flops / s.bytes for own in steps.values() for s in own.values()), *ridges.values()]
+    ridges = {side: step.peak_flops / step.peak_bytes_s for side, step in peaks.items()}
+    seen = [
+        *(step.flops / step.bytes for own in steps.values() for step in own.values()),
+        *ridges.values(),
+    ]
     left, right = min(seen) / 2, max(seen) * 3
     traces, legend = [], []
     for side, peak in peaks.items():
         ink, top, own = colour(list(steps).index(side)), peak.peak_flops / 1e12, steps[side]
         roof = [(left, top * left / ridges[side]), (ridges[side], top), (right, top)]
         placed = [
-            (s.flops / s.bytes, s.compute_share * top, _shares(f"{side}, {kind}", s))
-            for kind, s in own.items()
+            Spot(
+                step.flops / step.bytes, step.compute_share * top, _shares(f"{side}, {kind}", step)
+            )
+            for kind, step in own.items()
         ]
         symbols = [
-            "diamond" if s is peak else "circle" if round(s.tokens) > 1 else "circle-open"
-            for s in own.values()
+            "diamond" if step is peak else "circle" if round(step.tokens) > 1 else "circle-open"
+            for step in own.values()
         ]
         style = {"color": ink, "size": 11, "symbol": symbols, "line": {"color": ink, "width": 2}}
         traces += [base.line(roof, ink), scatter(placed, mode="markers", marker=style)]
@@ -140,12 +168,12 @@ def roofline(steps: Steps) -> Chart:
     return Chart(traces, layout, legend + [Key(kind, GREY, glyph) for kind, glyph in kinds])
 
 
-def _shares(title: str, s: StepWorking) -> str:
+def _shares(title: str, step: StepWorking) -> str:
     return plain(
         title,
-        f"{s.bandwidth_share:.0%} of {show_number(s.peak_bytes_s / 1e9)} GB/s",
-        f"{s.compute_share:.1%} of {show_number(s.peak_flops / 1e12)} TFLOPS",
-        f"Limited by {s.bottleneck}",
+        f"{step.bandwidth_share:.0%} of {show_number(step.peak_bytes_s / 1e9)} GB/s",
+        f"{step.compute_share:.1%} of {show_number(step.peak_flops / 1e12)} TFLOPS",
+        f"Limited by {step.bottleneck}",
     )
 
 
@@ -153,11 +181,11 @@ def step_time(steps: Steps) -> Chart:
     """The terms of each step, as shares of it."""
     rows = [
         (
-            f"{side}, {kind}: {show_ms(s.ms)}",
-            {term.name: (100 * term.ms / s.ms, show_ms(term.ms)) for term in s.terms},
+            f"{side}, {kind}: {show_ms(step.ms)}",
+            {term.name: (100 * term.ms / step.ms, show_ms(term.ms)) for term in step.terms},
         )
         for side, own in steps.items()
-        for kind, s in own.items()
+        for kind, step in own.items()
     ]
     names = dict.fromkeys([*_TERMS, *(name for _, parts in rows for name in parts)])
     inks = dict(zip(names, itertools.cycle(PARTS)))
@@ -167,31 +195,31 @@ def step_time(steps: Steps) -> Chart:
 def memory(estimates: Mapping[str, Estimate]) -> Chart:
     """What fills one GPU, against its capacity. Where it doesn't fit, the bar passes the mark."""
     rows = []
-    for side, e in estimates.items():
-        m = e.memory
+    for side, point in estimates.items():
+        used = point.memory
         sizes = {
-            "weights": m.weight_bytes,
-            "engine": m.runtime_bytes,
-            "left alone": m.unused_bytes,
-            "KV cache": max(m.cache_bytes, m.request_bytes),
+            "weights": used.weight_bytes,
+            "engine": used.runtime_bytes,
+            "kept free": used.unused_bytes,
+            "KV cache": max(used.cache_bytes, used.request_bytes),
         }
-        room = f"room for {plural(e.kv_capacity_requests, 'request')}"
-        verdict = room if e.fits else f"{show_bytes(m.short_bytes)} short"
+        room = f"room for {plural(point.kv_capacity_requests, 'request')}"
+        verdict = room if point.fits else f"{show_bytes(used.short_bytes)} short"
         parts = {name: (size / GIB, show_bytes(size)) for name, size in sizes.items()}
-        rows.append((f"{side}, {show_bytes(m.total_bytes)}: {verdict}", parts))
-    inks = {"weights": PARTS[0], "engine": PARTS[2], "left alone": "#dddddd", "KV cache": PARTS[4]}
-    capacities = [e.memory.total_bytes / GIB for e in estimates.values()]
+        rows.append((f"{side}, {show_bytes(used.total_bytes)}: {verdict}", parts))
+    inks = {"weights": PARTS[0], "engine": PARTS[2], "kept free": "#dddddd", "KV cache": PARTS[4]}
+    capacities = [point.memory.total_bytes / GIB for point in estimates.values()]
     widest = max(*capacities, *(sum(size for size, _ in parts.values()) for _, parts in rows))
     chart = base.stacked(rows, inks, base.axis("Memory of one GPU (GiB)", range=[0, widest * 1.02]))
     marks = scatter(
-        [(size, i, "capacity") for i, size in enumerate(capacities)],
+        [Spot(size, index, "capacity") for index, size in enumerate(capacities)],
         mode="markers",
         marker={
             "symbol": "line-ns-open",
             "size": 21,
-            "color": base.SERIES[4],
+            "color": base.ALERT,
             "line": {"width": 3},
         },
     )
-    legend = [*chart.legend, Key("capacity", base.SERIES[4], "┃")]
+    legend = [*chart.legend, Key("capacity", base.ALERT, "┃")]
     return Chart([*chart.data, marks], chart.layout, legend)

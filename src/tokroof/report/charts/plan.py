@@ -2,7 +2,7 @@
 
 from tokroof.analysis.planning.result import Candidate, Plan
 from tokroof.report.charts import base
-from tokroof.report.charts.base import GREY, Chart, Key, log_axis, plain, scatter
+from tokroof.report.charts.base import GREY, Chart, Key, Spot, log_axis, plain, scatter
 from tokroof.report.plan import fleet
 from tokroof.units import plural, show_ms, show_usd
 
@@ -14,39 +14,49 @@ CLASSES = {
 }
 
 
-def _about(c: Candidate) -> str:
+def _about(candidate: Candidate) -> str:
     return plain(
-        f"{plural(c.replicas, 'replica')} of {c.gpu_count} x {c.gpu_name}",
-        f"{c.weights} weights, {c.kv_dtype} cache",
-        f"{show_usd(c.usd_per_hour)} an hour",
-        f"{show_ms(c.tpot_ms)} a token; the first after {show_ms(c.ttft_ms)}",
-        "Meets the target" if c.meets else "Misses the target or its headroom",
+        f"{plural(candidate.replicas, 'replica')} of {candidate.gpu_count} x {candidate.gpu_name}",
+        f"{candidate.weights} weights, {candidate.kv_dtype} cache",
+        f"{show_usd(candidate.usd_per_hour)} an hour",
+        f"{show_ms(candidate.tpot_ms)} a token; the first after {show_ms(candidate.ttft_ms)}",
+        "Meets the target" if candidate.meets else "Misses the target or its headroom",
     )
 
 
 def candidates(plan: Plan) -> Chart:
     """Every candidate. Hollow ones miss the target; the plan's options are large."""
-    every = sorted(plan.candidates, key=lambda c: c.usd_per_hour)
+    every = sorted(plan.candidates, key=lambda candidate: candidate.usd_per_hour)
     limit_ms = plan.target.tpot_s and plan.target.tpot_s * 1e3
     xaxis = log_axis(
-        "Mean time per token (ms)", [limit_ms or 0, *(c.tpot_ms for c in every)], above=0.08
+        "Mean time per token (ms)",
+        [limit_ms or 0, *(candidate.tpot_ms for candidate in every)],
+        above=0.08,
     )
-    yaxis = log_axis("Cost (dollars an hour)", (c.usd_per_hour for c in every), 0.18, 0.05)
-    edge = [(c.tpot_ms, c.usd_per_hour) for c in every if c.frontier]
+    yaxis = log_axis(
+        "Cost (dollars an hour)", (candidate.usd_per_hour for candidate in every), 0.18, 0.05
+    )
+    edge = [
+        (candidate.tpot_ms, candidate.usd_per_hour) for candidate in every if candidate.frontier
+    ]
     traces = [base.line(edge, GREY, shape="vh", width=1.5)]
     legend = []
     for index, key in enumerate(base.keys(CLASSES)):
-        if own := [c for c in every if c.gpu_class == key.name]:
+        if own := [candidate for candidate in every if candidate.gpu_class == key.name]:
             style = base.marker(index)
-            style["symbol"] = [style["symbol"] + "-open" * (not c.meets) for c in own]
-            style["size"] = [10 if c.option else 6 for c in own]
-            style["opacity"] = [1 if c.option else 0.7 for c in own]
+            solid, hollow = style["symbol"], style["symbol"] + "-open"
+            style["symbol"] = [solid if candidate.meets else hollow for candidate in own]
+            style["size"] = [10 if candidate.option else 6 for candidate in own]
+            style["opacity"] = [1 if candidate.option else 0.7 for candidate in own]
             style["line"] = {"color": style["color"]}
-            spots = [(c.tpot_ms, c.usd_per_hour, _about(c)) for c in own]
+            spots = [
+                Spot(candidate.tpot_ms, candidate.usd_per_hour, _about(candidate))
+                for candidate in own
+            ]
             traces.append(scatter(spots, mode="markers", marker=style))
             legend.append(Key(CLASSES[key.name], key.colour, key.glyph))
     for best in plan.options[:1]:
-        spot = [(best.tpot_ms, best.usd_per_hour, "")]
+        spot = [Spot(best.tpot_ms, best.usd_per_hour)]
         ring = {"symbol": "circle-open", "size": 20, "color": GREY, "line": {"width": 2}}
         label = {"text": [f"<b>{plain(fleet(best))}</b>"], "textposition": "bottom center"}
         traces.append(
@@ -57,6 +67,6 @@ def candidates(plan: Plan) -> Chart:
     legend += [Key("misses the target", GREY, "○"), Key("frontier", GREY, "━")]
     if limit_ms:
         ends = [(limit_ms, 10**power) for power in yaxis["range"]]
-        traces.insert(0, base.line(ends, base.SERIES[4], dash="dash", width=1.5))
-        legend.append(Key("your limit", base.SERIES[4], "╌"))
+        traces.insert(0, base.line(ends, base.ALERT, dash="dash", width=1.5))
+        legend.append(Key("your limit", base.ALERT, "╌"))
     return Chart(traces, {"height": 400, "xaxis": xaxis, "yaxis": yaxis}, legend)

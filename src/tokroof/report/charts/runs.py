@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from tokroof.bench.metrics import Latency, Summary
 from tokroof.report.charts import base
-from tokroof.report.charts.base import Chart, Json, plain, scatter
+from tokroof.report.charts.base import Chart, Json, Spot, plain, scatter
 from tokroof.units import show_ms, show_number
 
 Series = Mapping[str, Sequence[tuple[float, float]]]
@@ -17,7 +17,7 @@ def lines(series: Series, xaxis: Json, yaxis: Json, *, markers: bool = True) -> 
     """A line for each named series of (x, y)."""
     traces = [
         scatter(
-            [(x, y, plain(f"{name}: {show_number(y)} at {x:,.4g}")) for x, y in points],
+            [Spot(x, y, plain(f"{name}: {show_number(y)} at {x:,.4g}")) for x, y in points],
             mode="lines+markers" if markers else "lines",
             marker=base.marker(index),
             line={"dash": _DASHES[index % len(_DASHES)]},
@@ -31,7 +31,7 @@ def lines(series: Series, xaxis: Json, yaxis: Json, *, markers: bool = True) -> 
 def percentiles(run: Summary, latency: Latency, title: str, limit_s: float | None) -> Chart:
     """The latency that each share of the requests stays within, against any limit."""
     points = [(share, run.percentile(latency, share) or 0) for share in _PERCENTS]
-    hovered = [(share, ms, f"{share:g}% within {show_ms(ms)}") for share, ms in points]
+    hovered = [Spot(share, ms, f"{share:g}% within {show_ms(ms)}") for share, ms in points]
     traces = [scatter(hovered, mode="lines", line={"color": base.SERIES[1]})]
     if limit_s:
         traces.append(base.line([(0, limit_s * 1e3), (100, limit_s * 1e3)], base.GREY, dash="dash"))
@@ -40,4 +40,4 @@ def percentiles(run: Summary, latency: Latency, title: str, limit_s: float | Non
         "xaxis": base.axis("Share of requests (%)", range=[0, 100]),
         "yaxis": base.axis(title),
     }
-    return Chart(traces, layout, [base.Key("your limit", base.GREY, "╌")] * bool(limit_s))
+    return Chart(traces, layout, [base.Key("your limit", base.GREY, "╌")] if limit_s else [])

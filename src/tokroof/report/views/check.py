@@ -2,7 +2,7 @@
 
 from tokroof.analysis.diagnosis.judge import Diagnosis
 from tokroof.report.charts.check import measured
-from tokroof.report.diagnose import diagnose_document
+from tokroof.report.document import Document
 from tokroof.report.estimate import hardware, span
 from tokroof.report.markup import blocks, tag
 from tokroof.report.views.parts import View, chart_panel, panel, split, stat, stats
@@ -25,7 +25,7 @@ def _detail(result: Diagnosis) -> str:
     if not result.fits:
         return "The model doesn't fit as it is described."
     if result.causes:
-        first, *others = (c.title[0].lower() + c.title[1:] for c in result.causes)
+        first, *others = (cause.title[0].lower() + cause.title[1:] for cause in result.causes)
         if not result.causes[0].explains:
             return f"No one fault explains it; the nearest is {first}."
         close = others and result.causes[1].explains
@@ -38,7 +38,7 @@ def _detail(result: Diagnosis) -> str:
     return ""
 
 
-def diagnosis_view(result: Diagnosis) -> View:
+def diagnosis_view(result: Diagnosis, document: Document) -> View:
     """The verdict, the measurements against their ranges, and the causes."""
     point, speed = result.points[result.point], result.speed
     whose = "in total" if speed == "total_tok_s" else "a user"
@@ -55,15 +55,15 @@ def diagnosis_view(result: Diagnosis) -> View:
             stat("Expected", f"{expected} tok/s", f"80% range {span(point.estimate, speed)}"),
             stat("The hardware's limit", f"{limit} tok/s", f"{result.share_of_limit:,.0%} reached"),
         ]
-    known = [metric for metric in _CHARTS if any(metric in p.measured for p in result.points)]
+    known = [metric for metric in _CHARTS if any(metric in each.measured for each in result.points)]
     known.sort(key=lambda metric: metric != speed)
-    charts = [
-        chart_panel(title, "", measured(result.points, metric, axis), wide=wide)
-        for metric, wide in zip(known, (len(known) != 2, False, False), strict=False)
-        for title, axis in [_CHARTS[metric]]
-    ]
-    content, _, _ = split(diagnose_document(result))
-    why = panel("The verdict and its causes", "", blocks(content), wide=True)
+    charts = []
+    for metric in known:
+        title, axis = _CHARTS[metric]
+        # Charts go two to a row, so with an odd number the first has a row to itself.
+        wide = metric == known[0] and len(known) % 2 == 1
+        charts.append(chart_panel(title, "", measured(result.points, metric, axis), wide=wide))
+    why = panel("The verdict and its causes", "", blocks(split(document).content), wide=True)
     return View(
         f"{subject} is {_VERDICTS[result.verdict]} for {where}.",
         _detail(result),

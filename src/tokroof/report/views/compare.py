@@ -7,11 +7,11 @@ from tokroof.analysis.compare import Comparison, Gap
 from tokroof.analysis.estimate import Sweep, sweep
 from tokroof.analysis.explain import StepWorking, explain
 from tokroof.core.predict import Estimate
-from tokroof.core.uncertainty import BASES
 from tokroof.report.charts import compare as charts
 from tokroof.report.charts.base import colour
-from tokroof.report.compare import times
+from tokroof.report.compare import preposition, times
 from tokroof.report.estimate import (
+    basis_words,
     cost,
     figure,
     hardware,
@@ -27,12 +27,18 @@ from tokroof.units import plural, show_bytes, show_number, show_usd
 Sides = Mapping[str, Sequence[Estimate]]  # by label, from the fewest users to the most
 
 
-def _users(e: Estimate) -> str:
-    return plural(e.users or 1, "user")
+def _users(point: Estimate) -> str:
+    return plural(point.users or 1, "user")
 
 
-def _ranged(label: str, e: Estimate, metric: str) -> Html:
-    return stat(label, figure(e, metric), span(e, metric))
+def _user_speed(point: Estimate) -> str:
+    """`152 tok/s for 1 user`, or `120 tok/s for each of 8 users`."""
+    each = "" if point.users == 1 else "each of "
+    return f"{figure(point, 'user_tok_s')} for {each}{_users(point)}"
+
+
+def _ranged(label: str, point: Estimate, metric: str) -> Html:
+    return stat(label, figure(point, metric), span(point, metric))
 
 
 def _card(index: int, label: str, points: Sequence[Estimate]) -> Html:
@@ -58,7 +64,7 @@ def _card(index: int, label: str, points: Sequence[Estimate]) -> Html:
                 data_tokens=first.output_tokens,
                 aria_hidden="true",
             ),
-            tag("p.note", f"{software(first)}; {BASES[first.basis or 'extrapolated']}.{priced}"),
+            tag("p.note", f"{software(first)}. Based on {basis_words(first.basis)}.{priced}"),
         ]
     else:
         fixes = [
@@ -91,7 +97,9 @@ def _steps(points: Sequence[Estimate]) -> dict[str, StepWorking]:
     if not points[0].fits:
         return {}
     few, many = explain(points[0]), explain(points[-1])
-    decodes = {f"decode, batch of {w.decode.tokens:,.0f}": w.decode for w in (few, many)}
+    decodes = {
+        f"decode, batch of {working.decode.tokens:,.0f}": working.decode for working in (few, many)
+    }
     return {"prefill": few.prefill, **decodes}
 
 
@@ -115,7 +123,7 @@ def _charts(sides: Sides, curves: Sides, gaps: Html | None = None) -> Child:
         ),
         chart_panel(
             "What limits each step",
-            "The roofline: under the slope bandwidth is the limit, and under the flat, compute.",
+            "The roofline. Bandwidth limits a step under the slope; compute, under the flat part.",
             charts.roofline(steps),
         ),
         chart_panel(
@@ -143,14 +151,14 @@ def _gaps(gaps: Sequence[Gap], labels: Sequence[str]) -> Html:
     for index, gap in enumerate(gaps):
         same = gap.slower_users == gap.faster_users
         name = plural(gap.faster_users, "user")
-        name = name if same else f"{gap.slower_users:,} against {gap.faster_users:,}"
-        pair = f"{gap.faster}, " * (len(labels) > 2)
+        name = name if same else f"{plural(gap.slower_users, 'user')} against {gap.faster_users:,}"
+        pair = f"{gap.faster}, " if len(labels) > 2 else ""
         radio = tag("input", type="radio", name="gap", value=index, checked=gap is _widest(gaps))
         choices.append(tag("label", radio, f"{pair}{name}: {times(gap.ratio)}"))
         panes.append(tag("div", plot("gap", charts.waterfall(gap, labels)), data_gap=index))
     return panel(
         "Why they differ",
-        "The effect of swapping each thing. Together they multiply to the gap.",
+        "Each bar is what one difference adds. Multiplied together, they give the gap.",
         tag("div.choices", choices, role="radiogroup", aria_label="Which gap"),
         panes,
     )
@@ -160,14 +168,11 @@ def _words(result: Comparison) -> tuple[str, str]:
     """The headline, and the sentences under it."""
     running = [side for side in result.sides if side.fits]
     failing = " or ".join(side.label for side in result.sides if not side.fits)
-    # Sides that differ only in set-up are named for it: "with awq", but "on Tesla T4".
-    on = "on" if len({side.points[0].gpu for side in result.sides}) > 1 else "with"
+    on = preposition(result)
     if not running:
         return f"{result.model} doesn't fit {on} {failing}.", ""
     if not result.gaps:
-        e = running[0].points[0]
-        speed = f"{figure(e, 'user_tok_s')} for {'each of ' * (e.users != 1)}{_users(e)}"
-        fitting = f"{on} {running[0].label} it makes {speed}"
+        fitting = f"{on} {running[0].label} it makes {_user_speed(running[0].points[0])}"
         return f"{result.model} doesn't fit {on} {failing}; {fitting}.", ""
     single = _widest(result.gaps)
     pair = {single.slower, single.faster}
@@ -182,22 +187,31 @@ def _words(result: Comparison) -> tuple[str, str]:
                 f"With {gap.faster_users:,} users {gap.faster} makes {times(gap.ratio)} the tokens "
                 f"of {gap.slower}, and the largest cause is {_cause(gap)}."
             )
-    priced = {side.label: e for side in running if (e := side.points[-1]).usd_per_million_tokens}
+    priced = {
+        side.label: point for side in running if (point := side.points[-1]).usd_per_million_tokens
+    }
     if len(priced) > 1:
-        label, e = min(priced.items(), key=lambda side: side[1].usd_per_million_tokens or 0)
-        detail.append(f"At {_users(e)} tokens cost least {on} {label}: {cost(e)} a million.")
-    return headline, " ".join(detail + [f"It doesn't fit {on} {failing}."] * bool(failing))
+        label, point = min(priced.items(), key=lambda side: side[1].usd_per_million_tokens or 0)
+        detail.append(
+            f"At {_users(point)} tokens cost least {on} {label}: {cost(point)} a million."
+        )
+    if failing:
+        detail.append(f"It doesn't fit {on} {failing}.")
+    return headline, " ".join(detail)
+
+
+def _curve(point: Estimate) -> Sequence[Estimate]:
+    """The same deployment as its users grow."""
+    if not point.fits:
+        return ()
+    deployment = point.deployment
+    return sweep(deployment.model, deployment.device, point.load, deployment.setup).points
 
 
 def compare_view(result: Comparison) -> View:
     """The sides' figures, the gaps between them, and the charts."""
     sides = {side.label: side.points for side in result.sides}
-    curves = {
-        label: sweep(e.deployment.model, e.deployment.device, e.load, e.deployment.setup).points
-        if e.fits
-        else ()
-        for label, (e, *_) in sides.items()
-    }
+    curves = {label: _curve(points[0]) for label, points in sides.items()}
     gaps = _gaps(result.gaps, list(sides)) if result.gaps else None
     return View(*_words(result), body=[_cards(sides), _charts(sides, curves, gaps)])
 
@@ -211,10 +225,7 @@ def sweep_view(result: Sweep) -> View:
     if not first.fits:
         short = show_bytes(first.memory.short_bytes)
         return View(f"{first.model} doesn't fit on {name}: it is {short} short.", body=body)
-    headline = (
-        f"On {name}, {first.model} makes {figure(first, 'user_tok_s')} for "
-        f"{'each of ' * (first.users != 1)}{_users(first)}"
-    )
+    headline = f"On {name}, {first.model} makes {_user_speed(first)}"
     if last is not first:
         headline += f", and {figure(last, 'total_tok_s')} in total for {last.users:,}"
     detail = (

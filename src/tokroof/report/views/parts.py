@@ -2,9 +2,10 @@
 
 import json
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tokroof.report.charts.base import Chart
-from tokroof.report.document import Block, Document
+from tokroof.report.document import Block, Document, Text
 from tokroof.report.markup import Child, Html, blocks, copyable, explained, join, tag
 
 
@@ -21,7 +22,8 @@ class View:
 def panel(title: str, caption: str, *content: Child, wide: bool = False) -> Html:
     """A titled box."""
     about = tag("p.caption", caption) if caption else None
-    return explained(tag("section.panel" + ".wide" * wide, tag("h2", title), about, *content))
+    selector = "section.panel.wide" if wide else "section.panel"
+    return explained(tag(selector, tag("h2", title), about, *content))
 
 
 def plot(name: str, chart: Chart) -> Html:
@@ -52,14 +54,27 @@ def stats(*figures: Child) -> Html:
     return explained(tag("section.panel.wide", tag("dl.stats", *figures)))
 
 
-def split(document: Document) -> tuple[list[Block], list[Block], list[Block]]:
+class Sections(NamedTuple):
+    """A document's blocks, by where the page shows them."""
+
+    content: list[Block]
+    notes: list[Block]  # those at its foot
+    warnings: list[Block]
+
+
+def has_style(block: Block, style: str) -> bool:
+    """Whether a block is a paragraph of this style."""
+    return isinstance(block, Text) and block.style == style
+
+
+def split(document: Document) -> Sections:
     """A document's content, the notes at its foot, and its warnings."""
-    warnings = [block for block in document.blocks if getattr(block, "style", "") == "warning"]
-    content = [block for block in document.blocks if block not in warnings]
+    warnings = [block for block in document.blocks if has_style(block, "warning")]
+    content = [block for block in document.blocks if not has_style(block, "warning")]
     notes: list[Block] = []
-    while content and getattr(content[-1], "style", "") == "note":
+    while content and has_style(content[-1], "note"):
         notes.insert(0, content.pop())
-    return content, notes, warnings
+    return Sections(content, notes, warnings)
 
 
 def layout(view: View, document: Document, command: str | None) -> Html:

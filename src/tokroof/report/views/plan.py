@@ -2,58 +2,62 @@
 
 from tokroof.analysis.planning.result import Option, Plan
 from tokroof.report.charts.plan import CLASSES, candidates
-from tokroof.report.document import Grid, Text
+from tokroof.report.document import Document, Grid, Text
 from tokroof.report.estimate import span
 from tokroof.report.markup import Child, Html, blocks, copyable, tag
-from tokroof.report.plan import fleet, plan_document
-from tokroof.report.views.parts import View, chart_panel, panel, split, stat, stats
+from tokroof.report.plan import fleet, paid, rental_terms
+from tokroof.report.views.parts import View, chart_panel, has_style, panel, split, stat, stats
 from tokroof.units import show_ms, show_usd
 
 _OPEN_ROWS = 8
 
 
-def _paid(o: Option) -> str:
-    return show_usd(o.purchase_usd) if o.purchase_usd else f"{show_usd(o.usd_per_hour)} an hour"
-
-
-def _at(plan: Plan) -> str:
+def _percentile_suffix(plan: Plan) -> str:
     return f", p{plan.target.percentile:g}" if plan.target.percentile else ""
 
 
-def _figures(o: Option, plan: Plan) -> Html:
+def _figures(option: Option, plan: Plan) -> Html:
     def latency(name: str, metric: str) -> Html:
-        small = f"80% range {span(o.estimate, metric)}"
-        if o.simulated:
-            small = f"mean {show_ms(getattr(o, metric))}, {small}"
-        return stat(name + _at(plan), show_ms(getattr(o.simulated or o, metric)), small)
+        small = f"80% range {span(option.estimate, metric)}"
+        if option.simulated:
+            small = f"mean {show_ms(getattr(option, metric))}, {small}"
+        return stat(
+            name + _percentile_suffix(plan),
+            show_ms(getattr(option.simulated or option, metric)),
+            small,
+        )
 
-    each = f"{show_usd(o.usd_per_million_tokens)} a million tokens"
-    worst = f"{'holds' if o.holds_at_worst else 'misses'} at the slow end of the range"
+    each = f"{show_usd(option.usd_per_million_tokens)} a million tokens"
+    worst = f"{'holds' if option.holds_at_worst else 'misses'} at the slow end of the range"
     return stats(
-        stat("A month", show_usd(o.usd_per_month), each),
+        stat("A month", show_usd(option.usd_per_month), each),
         latency("Time to first token", "ttft_ms"),
         latency("Time per token", "tpot_ms"),
-        stat("Headroom", f"{o.headroom:,.0%}", worst),
+        stat("Headroom", f"{option.headroom:,.0%}", worst),
     )
 
 
-def _cells(o: Option, at: str) -> dict[str, tuple[Child, str]]:
+def _cells(option: Option, at: str) -> dict[str, tuple[Child, str]]:
     """By column: a figure, and the small words under it."""
-    kind = ", marketplace" * o.marketplace + ", spot" * o.spot
-    doubt = ", unchecked" * bool(o.unchecked) + ", extrapolated" * (o.basis == "extrapolated")
+    about = [CLASSES.get(option.gpu_class, option.gpu_class)]
+    if option.unchecked:
+        about.append("unchecked")
+    if option.basis == "extrapolated":
+        about.append("extrapolated")
+    seller = ", ".join([f"{option.provider}", *rental_terms(option), f"{option.price_date}"])
     return {
-        "GPUs": (tag("b", fleet(o)), CLASSES.get(o.gpu_class, o.gpu_class) + doubt),
-        "Cost": (_paid(o), f"{o.provider}{kind}, {o.price_date}" if o.provider else ""),
-        "$/M tokens": (show_usd(o.usd_per_million_tokens), ""),
-        f"TTFT{at}": (show_ms((o.simulated or o).ttft_ms), ""),
-        f"TPOT{at}": (show_ms((o.simulated or o).tpot_ms), ""),
-        "Headroom": (f"{o.headroom:,.0%}", "" if o.holds_at_worst else "may miss"),
-        "Weights": (o.weights, f"{o.kv_dtype} cache"),
+        "GPUs": (tag("b", fleet(option)), ", ".join(about)),
+        "Cost": (paid(option), seller if option.provider else ""),
+        "$/M tokens": (show_usd(option.usd_per_million_tokens), ""),
+        f"TTFT{at}": (show_ms((option.simulated or option).ttft_ms), ""),
+        f"TPOT{at}": (show_ms((option.simulated or option).tpot_ms), ""),
+        "Headroom": (f"{option.headroom:,.0%}", "" if option.holds_at_worst else "may miss"),
+        "Weights": (option.weights, f"{option.kv_dtype} cache"),
     }
 
 
 def _ranking(plan: Plan) -> Html:
-    cells = [_cells(o, _at(plan)) for o in plan.options]
+    cells = [_cells(option, _percentile_suffix(plan)) for option in plan.options]
     rows = [
         tag(
             "tr",
@@ -70,12 +74,12 @@ def _ranking(plan: Plan) -> Html:
     more = tag("label.more", tag("input", type="checkbox"), f" Show all {len(rows)}")
     launches = [
         (
-            tag("h3", fleet(o)),
-            copyable(o.launch_command),
-            (tag("p.note", note) for note in o.launch_notes),
+            tag("h3", fleet(option)),
+            copyable(option.launch_command),
+            (tag("p.note", note) for note in option.launch_notes),
         )
-        for o in plan.options[1:]
-        if o.launch_command
+        for option in plan.options[1:]
+        if option.launch_command
     ]
     return panel(
         "The cheapest way on each GPU",
@@ -90,9 +94,8 @@ def _ranking(plan: Plan) -> Html:
     )
 
 
-def plan_view(plan: Plan) -> View:
+def plan_view(plan: Plan, document: Document) -> View:
     """The cheapest option, every candidate, the ranking, and how to launch."""
-    content, _, _ = split(plan_document(plan, show_all=True))
     caption = (
         "Lower is cheaper, and further left is faster. Large points are each GPU's cheapest way."
     )
@@ -101,20 +104,23 @@ def plan_view(plan: Plan) -> View:
         if plan.candidates
         else None
     )
-    target, *rest = content
+    target, *rest = split(document).content
     asked = target.text if isinstance(target, Text) else ""
     if not plan.options:
         why = panel("What to relax", "", blocks(rest), wide=True)
-        return View(f"Nothing serves {plan.model} within this target.", asked, [why, chart], True)
+        headline = f"Nothing serves {plan.model} within this target."
+        return View(headline, asked, [why, chart], has_tables=True)
     best = plan.options[0]
-    changes = " and ".join(best.quality_changes)
-    # The ranking above stands for the document's own table and its legend.
+    if changes := " and ".join(best.quality_changes):
+        asked += f" It uses {changes}, unlike the checkpoint."
+    # The ranking above stands for the document's own table and its notes.
     table = next(index for index, block in enumerate(rest) if isinstance(block, Grid))
-    rest = [b for b in rest[:table] + rest[table + 1 :] if getattr(b, "style", "") != "note"]
+    del rest[table]
+    rest = [block for block in rest if not has_style(block, "note")]
     return View(
-        f"{'Buy' if best.purchase_usd else 'Rent'} {fleet(best)} for {_paid(best)}: the cheapest "
+        f"{'Buy' if best.purchase_usd else 'Rent'} {fleet(best)} for {paid(best)}: the cheapest "
         "way to meet the target.",
-        asked + f" It uses {changes}, unlike the checkpoint." * bool(changes),
+        asked,
         [
             _figures(best, plan),
             chart,

@@ -5,8 +5,8 @@ from tokroof.bench.metrics import Latency, Summary
 from tokroof.bench.record import BenchResult, describe_load
 from tokroof.report.charts.base import axis, log_axis
 from tokroof.report.charts.runs import lines, percentiles
-from tokroof.report.estimate import hardware
 from tokroof.report.markup import Html
+from tokroof.report.simulate import percent_within, replicated
 from tokroof.report.views.parts import View, chart_panel, stat, stats
 from tokroof.units import plural, show_ms, show_number
 
@@ -28,36 +28,39 @@ def _figures(run: Summary, at: str = "") -> Html:
     )
 
 
-def simulation_view(s: Simulation) -> View:
+def simulation_view(run: Simulation) -> View:
     """The percentiles, and the queue and the cache over time."""
-    where = f"{s.replicas:,} replicas of " * (s.replicas > 1) + hardware(s.estimate)
-    if not s.ttft_ms:
-        return _NONE_SUCCEEDED if s.fits else View(f"{s.model} doesn't fit on {where}.")
+    where = replicated(run)
+    if not run.ttft_ms:
+        return _NONE_SUCCEEDED if run.fits else View(f"{run.model} doesn't fit on {where}.")
     headline = (
-        f"On {where}, half of the replies begin within {show_ms(s.ttft_ms.p50)}, and 99% within "
-        f"{show_ms(s.ttft_ms.p99)}."
+        f"On {where}, half of the replies begin within {show_ms(run.ttft_ms.p50)}, and 99% within "
+        f"{show_ms(run.ttft_ms.p99)}."
     )
-    detail = ["It can't keep up with this load."] * s.overloaded
-    detail += [f"That leaves out {plural(s.failed, 'failed request')}."] * bool(s.failed)
-    if s.within_target is not None:
-        detail.append(f"{int(s.within_target * 1000) / 10:g}% of requests meet the target.")
-    limits = s.options.ttft_limit_s, s.options.tpot_limit_s
+    detail = []
+    if run.overloaded:
+        detail.append("It can't keep up with this load.")
+    if run.failed:
+        detail.append(f"That leaves out {plural(run.failed, 'failed request')}.")
+    if run.within_target is not None:
+        detail.append(f"{percent_within(run.within_target)} of requests meet the target.")
+    limits = run.options.ttft_limit_s, run.options.tpot_limit_s
     charts = [
-        chart_panel(name, "", percentiles(s, latency, f"{name} (ms)", limit_s))
+        chart_panel(name, "", percentiles(run, latency, f"{name} (ms)", limit_s))
         for (latency, name), limit_s in zip(_LATENCIES.items(), limits, strict=True)
-        if getattr(s, latency)
+        if getattr(run, latency)
     ]
     requests = {
-        name: [(at.time_s, getattr(at, name)) for at in s.timeline]
+        name: [(at.time_s, getattr(at, name)) for at in run.timeline]
         for name in ("running", "queued")
     }
-    cache = {"Cache use (%)": [(at.time_s, 100 * at.cache_use) for at in s.timeline]}
+    cache = {"Cache use (%)": [(at.time_s, 100 * at.cache_use) for at in run.timeline]}
     time, share = axis("Time (s)"), axis("Share of the cache (%)", range=[0, 102])
     charts += [
         chart_panel("Requests", "", lines(requests, time, axis("Requests"), markers=False)),
         chart_panel("KV cache in use", "", lines(cache, time, share, markers=False)),
     ]
-    return View(headline, " ".join(detail), [_figures(s), charts])
+    return View(headline, " ".join(detail), [_figures(run), charts])
 
 
 def bench_view(result: BenchResult) -> View:
@@ -67,7 +70,7 @@ def bench_view(result: BenchResult) -> View:
         return _NONE_SUCCEEDED
     best = max(levels.values(), key=lambda level: level.total_tok_s)
     load = describe_load(best.users, best.rate)
-    most = "at most " * (len(levels) > 1)
+    most = "at most " if len(levels) > 1 else ""
     headline = f"The server made {most}{show_number(best.total_tok_s)} tok/s in total, at {load}."
     detail = f"Measured on {result.date[:10]}, at the {result.endpoint} endpoint."
     if len(levels) == 1:
@@ -79,15 +82,17 @@ def bench_view(result: BenchResult) -> View:
         return View(headline, detail, [_figures(best), charts])
     ordered = sorted(levels.items())
     xaxis = log_axis("Users at once" if best.users else "Requests a second", levels)
-    xaxis |= {"tickvals": list(levels), "ticktext": [f"{x:,.6g}" for x in levels]}
-    totals = {"tok/s": [(x, level.total_tok_s) for x, level in ordered]}
+    xaxis |= {"tickvals": list(levels), "ticktext": [f"{amount:,.6g}" for amount in levels]}
+    totals = {"tok/s": [(amount, level.total_tok_s) for amount, level in ordered]}
     total = lines(totals, xaxis, axis("Tokens a second, all users together"))
     charts = [chart_panel("Speed in total", "", total, wide=bool(best.tpot_ms))]
     for latency, name in _LATENCIES.items():
-        if known := [(x, found) for x, level in ordered if (found := getattr(level, latency))]:
+        if known := [
+            (amount, found) for amount, level in ordered if (found := getattr(level, latency))
+        ]:
             series = {
-                "median": [(x, k.p50) for x, k in known],
-                "p99": [(x, k.p99) for x, k in known],
+                "median": [(amount, spread.p50) for amount, spread in known],
+                "p99": [(amount, spread.p99) for amount, spread in known],
             }
             charts.append(chart_panel(name, "", lines(series, xaxis, axis(f"{name} (ms)"))))
     return View(headline, detail, [_figures(best, f", {load}"), charts])
