@@ -68,7 +68,9 @@ def test_estimate_gives_the_same_speed(cli):
 def test_the_answer_comes_first_and_the_list_is_short(cli, rtx_3060):
     short, whole = (cli("fits", "--gpu", "3060", "--context", "32k", *f) for f in ([], ["--all"]))
     assert short.out.splitlines()[1].startswith(f"Largest at 10 tok/s or more: {rtx_3060.largest}")
-    assert short.out.count("GiB") <= 12 < len(rtx_3060.models) <= whole.out.count("iB")
+    names = {fit.model for fit in rtx_3060.models}
+    few, every = (names & set(ran.out.split()) for ran in (short, whole))
+    assert len(few) <= 12 < len(names) == len(every)
 
 
 def test_data_centre_cards_run_a_server_unless_told_otherwise():

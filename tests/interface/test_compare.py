@@ -21,7 +21,13 @@ def test_bandwidth_explains_one_user_and_batching_the_headline(cli):
     assert headline.factors["batching"] * headline.factors["memory capacity"] > 8
     ran = cli("compare", "llama-2-7b", "t4", "h100")
     assert len(ran.out.splitlines()) <= 40
-    for words in ("first token", "64 users", "Most users at 10 tok/s", "million tokens", "Prefill"):
+    for words in (
+        "first token",
+        "64 users",
+        "Most users served at 10 tok/s",
+        "million tokens",
+        "Prefill",
+    ):
         assert words in ran.text
 
 

@@ -31,7 +31,7 @@ def test_estimate_gives_each_options_figures_from_its_arguments(cli, flags):
 def test_the_answer_names_each_gpu_its_price_and_a_command(cli):
     ran = cli("plan", MODEL, "--users", 200, "--ttft", "1s", "--gpus", "l4,4090", "--gpu", "h100")
     assert ran.status == 0
-    for words in ("x L4", "x RTX 4090 *", "x H100 SXM", "marketplace", "vllm serve meta-llama/"):
+    for words in ("x L4", "x RTX 4090", "x H100 SXM", "marketplace", "vllm serve meta-llama/"):
         assert words in ran.text
     assert all(len(line) <= 80 for line in ran.out.splitlines() if "vllm serve" not in line)
 
@@ -40,7 +40,7 @@ def test_defaults_and_guesses_are_stated(cli):
     text = cli("plan", MODEL, "--buy", "--gpus", "4090,h100", "--years", 5, "--api-price", 1).text
     assert "No target was given" in text
     assert "5 years, in use 50% of the time (a guess" in text
-    assert "is not counted (--host-price)" in text
+    assert "is not counted; add it with --host-price" in text
     assert "output tokens a month" in text
 
 

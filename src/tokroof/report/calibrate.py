@@ -14,6 +14,13 @@ _LABELS = {
     "tpot_ms": "Time per token",
     "total_tok_s": "Speed in total",
 }
+# Words for the factors whose keys don't explain themselves.
+_FACTOR_WORDS = {
+    "each step": "overhead of a step",
+    "each sequence": "overhead of a sequence",
+    "each request": "overhead of a request",
+    "users in step": "wait when users send together",
+}
 _MOVED = 1.05  # a factor nearer to 1 than this isn't listed
 
 
@@ -52,7 +59,7 @@ def calibrate_document(result: Calibration, saved: str | None = None) -> Documen
         for metric, label in _LABELS.items()
     ]
     moved = [
-        f"{name} x{show_number(factor)}"
+        f"{_FACTOR_WORDS.get(name, name)} x{show_number(factor)}"
         for name, factor in result.factors.items()
         if not 1 / _MOVED < factor < _MOVED
     ]

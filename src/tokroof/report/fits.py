@@ -8,7 +8,7 @@ from tokroof.engines.launch import launch
 from tokroof.errors import UnsupportedError
 from tokroof.report.document import Block, Document, Grid, Text, footnotes, stacked_rows
 from tokroof.report.estimate import has_narrow_cache
-from tokroof.units import plural, show_bytes, show_ms, show_number
+from tokroof.units import GIB, plural, show_bytes, show_ms, show_number
 
 SHOWN = 10
 _CSV_COLUMNS = (
@@ -47,7 +47,7 @@ def _model_rows(fit: Fit, alike: int) -> list[Sequence[str]]:
         [fit.model, f"  and {alike} of its size" if alike else ""],
         [_size(fit)],
         [fit.weights, f"{fit.kv_dtype} KV" if has_narrow_cache(fit.estimate) else ""],
-        [show_bytes(fit.weight_bytes)],
+        [show_number(fit.weight_bytes / GIB)],
         [show_number(fit.user_tok_s)],
         [show_ms(fit.prompt_s * 1e3)],
         [_tokens(fit.max_context)],
@@ -128,13 +128,13 @@ def fits_document(result: Fits, *, show_all: bool = False) -> Document:
     shown = list(result.models) if show_all else distinct[:SHOWN]
     alike = Counter(fit.like for fit in result.models)
     rows = [row for fit in shown for row in _model_rows(fit, 0 if show_all else alike[fit.model])]
+    header = ["Model", "Size", "Format", "GiB", "tok/s", "TTFT", "Max len"]
     has_experts = any(fit.active_parameters != fit.parameters for fit in shown)
-    size = "Size/active" if has_experts else "Size"
-    header = ["Model", size, "Format", "Weights", "tok/s", "TTFT", "Max len"]
     notes = [
         f"Each runs on {shown[0].estimate.deployment.engine.title} in the widest format that fits "
         "and is fast enough, down to 4 bits. The speed and the time to first token (TTFT) are for "
         "a full context. Max len is the longest context that fits.",
+        "Where a model has two sizes, the second is what one token uses." if has_experts else "",
         _left_out(result, shown),
         _offloading(result.offloaded) if result.offloaded else "",
         *result.notes,

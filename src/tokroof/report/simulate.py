@@ -67,9 +67,9 @@ def _over_time(run: Simulation) -> Grid:
         return [sum(getattr(sample, name) for sample in period) / len(period) for period in periods]
 
     rows = [
-        ["Mean queued", *(f"{mean:,.1f}" for mean in means("queued"))],
-        ["Mean running", *(f"{mean:,.1f}" for mean in means("running"))],
-        ["Mean cache use", *(f"{mean:.0%}" for mean in means("cache_use"))],
+        ["Queued, mean", *(f"{mean:,.1f}" for mean in means("queued"))],
+        ["Running, mean", *(f"{mean:,.1f}" for mean in means("running"))],
+        ["Cache use, mean", *(f"{mean:.0%}" for mean in means("cache_use"))],
     ]
     return Grid(
         ["Period starting at", *(show_ms(period[0].time_s * 1e3) for period in periods)], rows
