@@ -6,10 +6,12 @@ import pkgutil
 import shutil
 import subprocess
 import sys
+import tomllib
 import typing
 from pathlib import Path
 
 import click
+import pytest
 
 import tokroof
 from tokroof.cli.app import COMMANDS, app
@@ -80,6 +82,16 @@ def test_a_version_1_profile_opens_whole():
     plain, slowed = (tokroof.estimate("llama-3.1-8b", "h100", setup=s) for s in (None, setup))
     assert slowed.basis == "calibrated"
     assert slowed.tpot_ms > 1.1 * plain.tpot_ms
+
+    stored = tomllib.loads((STORED / "profile-1.toml").read_text(encoding="utf-8"))
+    profile = slowed.deployment.profile
+    for table in ("scales", "ranges", "smallest", "largest"):
+        assert dict(getattr(profile, table)) == stored[table]
+    assert len(stored["scales"]) == 27
+    for name, scale in stored["scales"].items():
+        before, after = (getattr(each.deployment.coefficients, name) for each in (plain, slowed))
+        assert before > 0, name
+        assert after == pytest.approx(before * scale), name
 
 
 def test_a_version_1_device_opens_whole():

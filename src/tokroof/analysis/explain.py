@@ -8,7 +8,7 @@ from tokroof.core.ops import Limit, OpTime
 from tokroof.core.predict import lone_prefill
 from tokroof.core.replica import Replica
 from tokroof.core.server import start_server
-from tokroof.core.step import Step
+from tokroof.core.step import Step, bottleneck
 from tokroof.errors import InputError
 from tokroof.units import show_ms, show_number
 
@@ -71,7 +71,7 @@ def _step_working(replica: Replica, step: Step, tokens: float) -> StepWorking:
     return StepWorking(
         tokens=tokens,
         ms=step.seconds * 1e3,
-        bottleneck=step.bottleneck,
+        bottleneck=bottleneck(step.seconds_by_limit()),
         terms=tuple(
             Term(name=op.name, ms=op.seconds * 1e3, bound=str(op.bound), formula=_formula(op))
             for op in ops

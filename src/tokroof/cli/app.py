@@ -11,23 +11,41 @@ import click
 from tokroof.cli.flags import to_command
 from tokroof.errors import TokroofError, did_you_mean
 from tokroof.report.terminal import printable
+from tokroof.units import flag
 
 # Each has a module of its name, whose `command` is a function or a group of subcommands.
 COMMANDS = (
-    "estimate", "compare", "sweep", "plan", "simulate", "fits", "bench", "diagnose", "calibrate",
-    "model", "models", "gpus", "prices", "detect", "ui", "score", "refit",
-)  # fmt: skip
+    "estimate",
+    "compare",
+    "sweep",
+    "plan",
+    "simulate",
+    "fits",
+    "bench",
+    "diagnose",
+    "calibrate",
+    "model",
+    "models",
+    "gpus",
+    "prices",
+    "detect",
+    "ui",
+    "score",
+    "refit",
+)
 BAD_INPUT = 2
+INTERRUPTED = 130
 # What the engines and their benchmarks call our flags.
 _OUR_NAMES = {
-    "--concurrency": "--users", "--max-concurrency": "--users", "--request-rate": "--rate",
-    "--qps": "--rate", "--batch-size": "--batch", "--input-len": "--input",
-    "--output-len": "--output", "--max-model-len": "--max-context", "--dtype": "--weights",
-    "--tensor-parallel-size": "--tp", "--pipeline-parallel-size": "--pp",
-    "--quantization": "--weights", "--kv-cache-dtype": "--kv-dtype", "--enforce-eager": "--eager",
-    "--max-num-seqs": "--max-seqs", "--max-num-batched-tokens": "--token-budget",
-    "--gpu-memory-utilization": "--memory-fraction",
-}  # fmt: skip
+    "--concurrency": "--users",
+    "--max-concurrency": "--users",
+    "--request-rate": "--rate",
+    "--qps": "--rate",
+    "--batch-size": "--batch",
+    "--input-len": "--input",
+    "--output-len": "--output",
+    "--dtype": "--weights",
+}
 
 
 class _Commands(click.Group):
@@ -55,10 +73,20 @@ def _refuse(message: str) -> int:
     return BAD_INPUT
 
 
+def _our_name(typed: str) -> str:
+    """Our flag for one that an engine or its benchmark has, or else the flag as it was typed."""
+    from tokroof.core.specs.setup import SETUP_OPTIONS
+    from tokroof.engines.registry import USUAL_SERVER, find_engine
+
+    theirs = find_engine(USUAL_SERVER).FLAGS
+    ours = {theirs[spec.name]: flag(spec.name) for spec in SETUP_OPTIONS if spec.name in theirs}
+    return (ours | _OUR_NAMES).get(typed, typed)
+
+
 def _explain(error: click.ClickException) -> str:
     """Click's message, with a better hint where there is one."""
     if isinstance(error, click.NoSuchOption) and error.ctx:
-        name = _OUR_NAMES.get(error.option_name, error.option_name)
+        name = _our_name(error.option_name)
         takers = [
             command
             for command in COMMANDS
@@ -102,5 +130,5 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 0
     except KeyboardInterrupt:
-        status = 130
+        status = INTERRUPTED
     sys.exit(status)

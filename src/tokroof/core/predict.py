@@ -18,7 +18,7 @@ from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.load import Load
 from tokroof.core.specs.price import Price
 from tokroof.core.specs.profile import METRICS
-from tokroof.core.step import Step
+from tokroof.core.step import Step, bottleneck
 from tokroof.units import plural, show_bytes, show_number, usd_per_million
 
 
@@ -95,7 +95,8 @@ def _speeds(
     _remark_on_load(load, server, served, overloaded, warnings)
 
     basis = "extrapolated" if load.prefix_hit else deployment.evidence.basis
-    overhead_share = decode.seconds_by_limit()[Limit.OVERHEAD] / decode.seconds
+    decode_limits = decode.seconds_by_limit()
+    overhead_share = decode_limits[Limit.OVERHEAD] / decode.seconds
     regime = uncertainty.traits(uncertainty.Case(deployment, load, served, overhead_share))
     weights, all_traits = (
         deployment.evidence.range_weights,
@@ -116,8 +117,8 @@ def _speeds(
         "queued": served.queued,
         "overloaded": overloaded,
         "max_rate": served.max_rate or None,
-        "bottleneck": decode.bottleneck,
-        "prefill_bottleneck": prefill.bottleneck,
+        "bottleneck": bottleneck(decode_limits),
+        "prefill_bottleneck": bottleneck(prefill.seconds_by_limit()),
         "ranges": uncertainty.ranges(replica, traffic, served, spreads),
         "regime": regime,
         "basis": basis,

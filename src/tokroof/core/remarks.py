@@ -10,6 +10,7 @@ class Kind(Enum):
     """What a remark is about, where some other code must know."""
 
     QUEUE = auto()  # some of the users wait for a place in the batch
+    OLD_PRICE = auto()
 
 
 class Remark(str):

@@ -1,5 +1,6 @@
 """How the operations of one forward pass combine into its time."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tokroof.core.arithmetic import soft_max
@@ -25,13 +26,10 @@ class Step:
             seconds[bound] = seconds.get(bound, 0) + op.seconds
         return seconds
 
-    @property
-    def bottleneck(self) -> str:
-        """The limit that takes the most time."""
-        seconds = self.seconds_by_limit()
-        return str(max(seconds, key=seconds.__getitem__))
 
-
+def bottleneck(seconds_by_limit: Mapping[Limit, float]) -> str:
+    """The limit that takes the most time."""
+    return str(max(seconds_by_limit, key=seconds_by_limit.__getitem__))
 
 
 def step(

@@ -12,10 +12,10 @@ from tokroof.core.specs.load import Load
 from tokroof.core.step import least_token_s
 
 BASES = {
-    "measured": "measured on this GPU and engine",
-    "relatives": "measured on relatives",
-    "extrapolated": "extrapolated",
-    "calibrated": "calibrated on your server",
+    "measured": "measurements of this GPU and engine",
+    "relatives": "measurements of similar GPUs",
+    "extrapolated": "extrapolation from other set-ups",
+    "calibrated": "a calibration on your server",
 }
 BASIS_TRAITS = {
     "measured": (),

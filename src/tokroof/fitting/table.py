@@ -10,7 +10,7 @@ from typing import Any
 from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.load import Load
 from tokroof.core.specs.model import Model
-from tokroof.core.specs.setup import Setup
+from tokroof.core.specs.setup import Setup, table_columns
 from tokroof.engines.resolve import deploy
 from tokroof.errors import InputError
 from tokroof.inputs.files import StrPath, read_text
@@ -25,8 +25,6 @@ METRICS = {"ttft_ms": "ttft_ms", "tpot_ms": "tpot_ms", "output_tok_s": "total_to
 MAX_TABLE_BYTES, MAX_TABLE_LINES = 64 * MIB, 100_000
 _MEASURED = (*METRICS, "ttft_p99_ms", "tpot_p99_ms")
 _NEEDS = [("model", "config"), ("gpu",), ("input_tokens",), ("output_tokens",)]
-_TEXTS = ("engine", "engine_version", "backend", "weights", "kv_dtype")
-_COUNTS = ("gpu_count", "tp", "pp", "ep", "max_seqs", "token_budget")
 
 
 @dataclass(frozen=True)
@@ -48,17 +46,9 @@ class Measurement:
     def question(self, profile: Profile | None = None) -> tuple[Deployment, Load]:
         """What was run. It raises `InputError` where the row can't be answered."""
         row = self.row
-        choices: dict[str, Any] = {name: row.text(name) or None for name in _TEXTS}
-        choices |= {name: count(row, name) for name in _COUNTS}
-        setup = Setup(
-            engine_date=_date(row),
-            weights_gib=row.number("weights_gib"),
-            memory_fraction=row.number("memory_fraction"),
-            flash_attention=row.truth("flash_attention"),
-            eager=bool(row.truth("eager")),
-            profile=profile,
-            **choices,
-        )
+        cells = {name: _cell(row, name, kind.holds) for name, kind in table_columns().items()}
+        stated = {name: value for name, value in cells.items() if value is not None}
+        setup = Setup(engine_date=_date(row), profile=profile, **stated)
         return deploy(self.models.find(row), row.text("gpu"), setup), self._load()
 
     def _load(self) -> Load:
@@ -115,6 +105,15 @@ def count(row: Row, column: str) -> int | None:
     """A cell as a whole number. Means are rounded."""
     value = row.number(column, whole=True)
     return None if value is None else round(value)
+
+
+def _cell(row: Row, column: str, holds: type) -> Any:
+    """A cell as a value of this type, or None if it is empty."""
+    if holds is str:
+        return row.text(column) or None
+    if holds is bool:
+        return row.truth(column)
+    return count(row, column) if holds is int else row.number(column)
 
 
 def _date(row: Row) -> str | None:

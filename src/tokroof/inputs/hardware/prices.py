@@ -8,6 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from tokroof.core.remarks import Kind, remark
 from tokroof.core.specs.price import Price
 from tokroof.errors import InputError
 from tokroof.inputs.files import DATA, StrPath, parse_json, read_text
@@ -111,5 +112,6 @@ def stale_note(prices: Iterable[Price], today: date | None = None) -> str | None
     """One line if any of these prices is over six months old."""
     oldest = min((price.as_of for price in prices), default=None)
     if oldest and ((today or date.today()) - date.fromisoformat(oldest)).days > STALE_DAYS:
-        return f"A price from {oldest} is over six months old; try tokroof prices update."
+        text = "A price from {day} is over six months old; try tokroof prices update."
+        return remark(text, Kind.OLD_PRICE, day=oldest)
     return None
