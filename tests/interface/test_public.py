@@ -27,7 +27,8 @@ def _keys(hint, seen):
     if dataclasses.is_dataclass(hint) and hint not in seen:
         seen.add(hint)
         fields = [field for field in dataclasses.fields(hint) if field.repr]
-        yield from (f"{hint.__name__}.{field.name}" for field in fields)
+        name = "Profile" if issubclass(tokroof.Profile, hint) else hint.__name__  # not its base's
+        yield from (f"{name}.{field.name}" for field in fields)
         for field in fields:
             yield from _keys(field.type, seen)
 
@@ -88,8 +89,13 @@ def test_a_version_1_profile_opens_whole():
     for table in ("scales", "ranges", "smallest", "largest"):
         assert dict(getattr(profile, table)) == stored[table]
     assert len(stored["scales"]) == 27
+    quantised = dataclasses.replace(setup, weights="awq")  # so that every coefficient is in use
+    pair = [
+        tokroof.estimate("llama-3.1-8b", "h100", setup=each).deployment.coefficients
+        for each in (dataclasses.replace(quantised, profile=None), quantised)
+    ]
     for name, scale in stored["scales"].items():
-        before, after = (getattr(each.deployment.coefficients, name) for each in (plain, slowed))
+        before, after = (getattr(coefficients, name) for coefficients in pair)
         assert before > 0, name
         assert after == pytest.approx(before * scale), name
 
