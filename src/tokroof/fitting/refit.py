@@ -18,7 +18,7 @@ from tokroof.core.serving import Traffic, serve
 from tokroof.engines import evidence
 from tokroof.errors import InputError
 from tokroof.fitting import capacity
-from tokroof.fitting.errors import Errors, summarize_errors
+from tokroof.fitting.error_stats import Errors, summarize_errors
 from tokroof.fitting.references import choose_references
 from tokroof.fitting.score import Answered, answer, errors_by_kind, errors_by_metric
 from tokroof.fitting.speed import Sample, SpeedFit, with_constants
@@ -112,7 +112,7 @@ def refit(
         "version": FITTED_VERSION,
         "constants": _rounded(constants([True] * len(samples))),
         "ranges": _widths(cases),
-        "measured": sorted({key for s in samples for key in s.evidence_keys}),
+        "measured": sorted({key for sample in samples for key in sample.evidence_keys}),
         "references": [dataclasses.asdict(known) for known in choose_references(samples)],
     }
     write_text(out, _compact(fitted))
@@ -158,7 +158,7 @@ def _compact(fitted: Mapping[str, object]) -> str:
 
 def _regimes(samples: Sequence[Sample], results: Sequence[Estimate]) -> list[tuple[str, ...]]:
     """The regime that each row would have had if its source had never been seen."""
-    keys = {(s.source, key) for s in samples for key in s.evidence_keys}
+    keys = {(sample.source, key) for sample in samples for key in sample.evidence_keys}
     seen = {source: {key for other, key in keys if other != source} for source, _ in keys}
     regimes = []
     for sample, result in zip(samples, results, strict=True):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from tokroof.core.estimate import Estimate
 from tokroof.core.predict import predict
 from tokroof.errors import InputError
-from tokroof.fitting.errors import Errors, summarize_errors
+from tokroof.fitting.error_stats import Errors, summarize_errors
 from tokroof.fitting.table import METRICS, Measurement, read_measurements
 from tokroof.inputs.files import StrPath
 from tokroof.inputs.profiles import Profile, load_profile

@@ -81,7 +81,8 @@ class SpeedFit:
     def __init__(self, samples: Sequence[Sample]) -> None:
         self._questions = Questions([(sample.deployment, sample.load) for sample in samples])
         cells = [
-            [s.measurement.measured.get(metric, np.nan) for metric in METRICS] for s in samples
+            [sample.measurement.measured.get(metric, np.nan) for metric in METRICS]
+            for sample in samples
         ]
         self.measured = np.log(np.array(cells))
         self.known = ~np.isnan(self.measured)

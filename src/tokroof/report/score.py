@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from tokroof.fitting.errors import Errors
+from tokroof.fitting.error_stats import Errors
 from tokroof.fitting.score import Score
 from tokroof.report.document import Block, Document, Grid, Text
 from tokroof.units import plural
