@@ -17,7 +17,7 @@ LATENCIES = {"ttft_p99_ms": "ttft_ms", "tpot_p99_ms": "tpot_ms"}
 
 
 def cells(ratios):
-    """Rows, the median of |simulated / measured - 1|, and the median ratio less 1."""
+    """Three table cells from ratios of simulated to measured: rows, median error and bias."""
     if not ratios:
         return "0 | - | -"
     error = statistics.median(abs(ratio - 1) for ratio in ratios)
@@ -27,9 +27,11 @@ def cells(ratios):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", help="of measurement tables")
+    parser.add_argument("folder", help="a folder of measurement tables")
     parser.add_argument("--configs", metavar="DIR", help="the model configs that rows name")
-    parser.add_argument("--lengths", choices=SPREADS, default="fixed", help="for every row")
+    parser.add_argument(
+        "--lengths", choices=SPREADS, default="fixed", help="how lengths vary, in every row"
+    )
     args = parser.parse_args()
     options = SimulateOptions(lengths=args.lengths)
     ratios, unanswered = defaultdict(list), 0
@@ -40,8 +42,10 @@ def main():
         result = simulate_deployment(*row.question(), options)
         for column in columns:
             stats = getattr(result, LATENCIES[column])
-            unanswered += stats is None
-            for group in (row.source, "All") if stats else ():
+            if stats is None:
+                unanswered += 1
+                continue
+            for group in (row.source, "All"):
                 ratios[group, column].append(stats.p99 / row.measured[column])
     print("| Source | TTFT rows | p99 error | Bias | TPOT rows | p99 error | Bias |")
     print("|---|--:|--:|--:|--:|--:|--:|")

@@ -86,7 +86,9 @@ def test_speculation_gains_less_in_a_large_batch():
     assert gain(512) < 1.2
 
 
-@pytest.mark.parametrize(("engine", "preempts"), [("vllm", 1), ("sglang", 1), ("trtllm", 0)])
+@pytest.mark.parametrize(
+    ("engine", "preempts"), [("vllm", True), ("sglang", True), ("trtllm", False)]
+)
 def test_a_full_cache_preempts_unless_the_engine_reserves_whole_replies(engine, preempts):
     result = run(Setup(engine=engine), users=400, requests=800, output_tokens=4000)
     assert (result.preemptions > 0, result.recomputed_tokens > 0) == (preempts, preempts)
@@ -101,7 +103,7 @@ def test_replicas_share_users_evenly_and_multiply_the_price():
 
 
 def test_routing_avoids_the_busy_replica(tmp_path):
-    path = write_trace(tmp_path, (0, 10, 50_000), *((t, 10, 5) for t in range(1, 9)))
+    path = write_trace(tmp_path, (0, 10, 50_000), *((sent_s, 10, 5) for sent_s in range(1, 9)))
     options = SimulateOptions(replicas=2)
     result = simulate(MODEL, "h100", path, Setup(max_seqs=1), options=options)
     assert result.percentile("ttft_ms", 100) == pytest.approx(result.ttft_ms.p50)
@@ -132,13 +134,13 @@ def test_goodput_counts_the_requests_within_the_target():
 @pytest.mark.parametrize(("kind", "deviation"), [("uniform", 0.6 / 3**0.5), ("lognormal", 0.6)])
 def test_drawn_lengths_have_the_asked_mean_and_spread(kind, deviation):
     requests = draw(Load(rate=5, requests=50_000), kind, 0.6, seed=0)
-    assert requests.prompt.mean() == pytest.approx(512, rel=0.01)
+    assert requests.prefill.mean() == pytest.approx(512, rel=0.01)
     assert requests.output.std() == pytest.approx(256 * deviation, rel=0.02)
     assert np.diff(requests.sent_s).std() == pytest.approx(1 / 5, rel=0.02)
 
 
 def test_a_seed_repeats_a_run():
-    first, again, other = (run(None, {"seed": n}, rate=5, requests=200) for n in (1, 1, 2))
+    first, again, other = (run(None, {"seed": seed}, rate=5, requests=200) for seed in (1, 1, 2))
     assert first == again != other
 
 
@@ -237,8 +239,8 @@ def test_every_request_is_served_or_counted(seed):
         **rng.choice([{"rate": 1e-6}, {"rate": 1e6}, {"rate": 2}, {"users": 99}, {"batch": 60}]),
     )
     options = SimulateOptions(replicas=rng.choice([1, 3]), lengths="lognormal", seed=seed)
-    d = deploy(rng.choice([MODEL, "gemma-3-4b", "qwen3-0.6b"]), "rtx-4090", setup)
-    result = simulate_deployment(d, load, options)
+    deployment = deploy(rng.choice([MODEL, "gemma-3-4b", "qwen3-0.6b"]), "rtx-4090", setup)
+    result = simulate_deployment(deployment, load, options)
     sent = draw(load, "lognormal", 1, seed)
     served = sent.total <= result.max_context
     assert (result.requests, result.failed) == (60, 60 - served.sum())

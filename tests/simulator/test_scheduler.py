@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tokroof.analysis.simulate import scheduler_rules
+from tokroof.analysis.simulate import scheduler_config
 from tokroof.core.batching import Lengths, front_end_s
 from tokroof.core.server import start_server
 from tokroof.core.specs.load import Load
@@ -18,125 +18,145 @@ from tokroof.engines.resolve import deploy
 from tokroof.simulator import step_times
 from tokroof.simulator.cluster import play
 from tokroof.simulator.requests import Requests, draw
-from tokroof.simulator.scheduler import Rules
+from tokroof.simulator.scheduler import SchedulerConfig
 from tokroof.simulator.step_times import StepTimes
 
 
 class PlainServer:
-    def __init__(self, m, rules, cost):
-        self.m, self.rules, self.cost = m, rules, cost
+    """A scheduler that takes one step at a time, and keeps no sums."""
+
+    def __init__(self, replica, config, cost):
+        self.replica, self.config, self.cost = replica, config, cost
         self.waiting, self.running, self.batch = [], [], []
         self.steps, self.until, self.preemptions = 0, math.inf, 0
 
     def size(self, tokens):
-        return self.m.kv_layout.request_bytes(tokens + (self.m.kv_layout.block_tokens - 1) / 2)
+        return self.replica.kv_layout.request_bytes(
+            tokens + (self.replica.kv_layout.block_tokens - 1) / 2
+        )
 
     def has_room(self, requests, reserve):
-        now = sum(self.size(r.length) for r in requests)
-        final = sum(self.size(r.total) for r in requests)
-        return len(requests) < 2 or now + reserve * (final - now) <= self.m.kv_cache_bytes
+        now = sum(self.size(seq.length) for seq in requests)
+        final = sum(self.size(seq.total) for seq in requests)
+        return len(requests) < 2 or now + reserve * (final - now) <= self.replica.kv_cache_bytes
 
-    def receive(self, r, now):
-        self.waiting.append(r)
+    def receive(self, seq, now):
+        self.waiting.append(seq)
         if self.batch:  # `steps` counts the one under way
-            r.ready = self.steps + int(
-                self.m.coefficients.lag_steps + self.steps * 0.6180339887498949 % 1
+            seq.ready = self.steps + int(
+                self.replica.coefficients.lag_steps + self.steps * 0.6180339887498949 % 1
             )
         else:
             self.until = now
 
     def first_tokens(self, now):
-        for r in self.running:
-            if not r.decodes and r.computed == r.length:
-                r.decodes, r.length, r.first = True, r.length + 1, min(r.first, now)
+        for seq in self.running:
+            if not seq.decodes and seq.computed == seq.length:
+                seq.decodes, seq.length, seq.first = True, seq.length + 1, min(seq.first, now)
 
     def advance(self, now):
-        for r, chunk in self.batch:
-            r.computed += chunk
-            r.length += 0 if chunk else self.m.accept_length
-        if not self.rules.together:
+        for seq, chunk in self.batch:
+            seq.computed += chunk
+            seq.length += 0 if chunk else self.replica.accept_length
+        if not self.config.in_process_batch:
             self.first_tokens(now)
         ended = []
         while True:
-            ended += [r for r in self.running if r.length >= r.total]
-            self.running = [r for r in self.running if r.length < r.total]
+            ended += [seq for seq in self.running if seq.length >= seq.total]
+            self.running = [seq for seq in self.running if seq.length < seq.total]
             while not self.has_room(self.running, 0):
-                r = self.running.pop()
-                r.decodes, r.computed, r.length = False, r.cached, int(r.length)
-                self.waiting.insert(0, r)
+                seq = self.running.pop()
+                seq.decodes, seq.computed, seq.length = False, seq.cached, int(seq.length)
+                self.waiting.insert(0, seq)
                 self.preemptions += 1
             chunks = self.chunks()
-            if chunks or all(r.decodes for r in self.running):
+            if chunks or all(seq.decodes for seq in self.running):
                 break
             self.first_tokens(now)
-        mixes = self.m.limits.mixed_batch and not self.rules.together
-        decodes = [r for r in self.running if r.decodes and (mixes or not chunks)]
-        self.batch = chunks + [(r, 0) for r in decodes]
+        mixed_batch = self.replica.limits.mixed_batch and not self.config.in_process_batch
+        decodes = [seq for seq in self.running if seq.decodes and (mixed_batch or not chunks)]
+        self.batch = chunks + [(seq, 0) for seq in decodes]
         self.steps += bool(self.batch)
         self.until = now + self.time(decodes, chunks) if self.batch else math.inf
         return ended
 
     def chunks(self):
-        policy = self.m.limits
-        budget = policy.token_budget - policy.mixed_batch * sum(r.decodes for r in self.running)
+        limits = self.replica.limits
+        budget = limits.token_budget
+        if limits.mixed_batch:
+            budget -= sum(seq.decodes for seq in self.running)
         chunks = []
-        for r in [r for r in self.running if not r.decodes] + self.waiting:
-            left = r.length - r.computed
-            if budget <= 0 or (chunks and not policy.chunked_prefill and left > budget):
+        for seq in [seq for seq in self.running if not seq.decodes] + self.waiting:
+            left = seq.length - seq.computed
+            if budget <= 0 or (chunks and not limits.chunked_prefill and left > budget):
                 break
-            if r in self.waiting:
-                late = self.running and r.ready > self.steps
-                full = len(self.running) == policy.max_seqs
-                if late or full or not self.has_room([*self.running, r], self.rules.reserve):
+            if seq in self.waiting:
+                late = self.running and seq.ready > self.steps
+                full = len(self.running) == limits.max_seqs
+                if (
+                    late
+                    or full
+                    or not self.has_room([*self.running, seq], self.config.reserve_fraction)
+                ):
                     break
                 self.running.append(self.waiting.pop(0))
             if left:
-                chunks.append((r, min(left, budget) if policy.chunked_prefill else left))
+                chunks.append((seq, min(left, budget) if limits.chunked_prefill else left))
                 budget -= chunks[-1][1]
         return chunks
 
     def time(self, decodes, chunks):
-        context = sum(r.length for r in decodes) / max(len(decodes), 1)
+        context = sum(seq.length for seq in decodes) / max(len(decodes), 1)
         tokens = sum(chunk for _, chunk in chunks)
-        middle = sum(chunk * (r.computed + chunk / 2) for r, chunk in chunks) / max(tokens, 1)
+        middle = sum(chunk * (seq.computed + chunk / 2) for seq, chunk in chunks) / max(tokens, 1)
         half = tokens / max(len(chunks), 1) / 2
         return self.cost(
-            self.m, len(decodes), context, tokens, middle - half, middle + half
+            self.replica, len(decodes), context, tokens, middle - half, middle + half
         ).seconds
 
 
-def play_plainly(m, rules, requests, count, cost):
+def play_plainly(replica, config, requests, count, cost):
     everyone = [
         SimpleNamespace(
-            id=i, cached=cached, computed=cached, length=cached + prompt, decodes=False, ready=0,
-            total=cached + prompt + output, first=math.inf,
-            front=0 if rules.together else front_end_s(m, Lengths(cached, prompt, output)),
+            id=i,
+            cached=cached,
+            computed=cached,
+            length=cached + prompt,
+            decodes=False,
+            ready=0,
+            total=cached + prompt + output,
+            first=math.inf,
+            front=0
+            if config.in_process_batch
+            else front_end_s(replica, Lengths(cached, prompt, output)),
         )
         for i, (cached, prompt, output) in enumerate(np.transpose(requests[1:]).tolist())
-    ]  # fmt: skip
-    servers = [PlainServer(m, rules, cost) for _ in range(count)]
+    ]
+    servers = [PlainServer(replica, config, cost) for _ in range(count)]
     sends, unsent = requests.sent_s.tolist(), list(everyone)
     while unsent or any(server.until < math.inf for server in servers):
-        server = min(servers, key=lambda s: s.until)
+        server = min(servers, key=lambda server: server.until)
         if sends and sends[0] <= server.until:
-            r = unsent.pop(0)
-            r.sent = sends.pop(0)
-            min(servers, key=lambda s: len(s.waiting + s.running)).receive(r, r.sent)
+            seq = unsent.pop(0)
+            seq.sent = sends.pop(0)
+            min(servers, key=lambda server: len(server.waiting + server.running)).receive(
+                seq, seq.sent
+            )
             continue
         now = server.until
-        for r in server.advance(now):
-            r.end = now + r.front
+        for seq in server.advance(now):
+            seq.end = now + seq.front
             if len(sends) < len(unsent):
-                sends = sorted([*sends, r.end])
-    times = [(r.sent, r.first + r.front, r.end) for r in everyone]
+                sends = sorted([*sends, seq.end])
+    times = [(seq.sent, seq.first + seq.front, seq.end) for seq in everyone]
     return *np.transpose(times), sum(server.preemptions for server in servers)
 
 
-def toy_server(rng, **k):
-    m = start_server(deploy("llama-3.1-8b", "h100"), Load()).replica
+def toy_server(rng, **coefficients):
+    replica = start_server(deploy("llama-3.1-8b", "h100"), Load()).replica
     budget = rng.choice([8, 32, 200])
-    policy = dataclasses.replace(
-        m.limits,
+    limits = dataclasses.replace(
+        replica.limits,
         token_budget=budget,
         max_seqs=rng.choice([1, 3, budget]),
         mixed_batch=rng.random() < 0.6,
@@ -144,7 +164,7 @@ def toy_server(rng, **k):
     )
     block_tokens, cache_bytes = rng.choice([1, 16]), rng.choice([500, 900, 1e5]) + 0.1
     layout = dataclasses.replace(
-        m.kv_layout,
+        replica.kv_layout,
         block_tokens=block_tokens,
         full_token_bytes=rng.choice([0, 1, 2, 2]),
         window_token_bytes=rng.choice([0, 1]),
@@ -152,11 +172,11 @@ def toy_server(rng, **k):
         state_bytes=rng.choice([0, 30]),
     )
     return dataclasses.replace(
-        m,
-        limits=policy,
+        replica,
+        limits=limits,
         kv_layout=layout,
         kv_cache_bytes=cache_bytes,
-        coefficients=dataclasses.replace(m.coefficients, **k),
+        coefficients=dataclasses.replace(replica.coefficients, **coefficients),
     )
 
 
@@ -168,7 +188,7 @@ def toy_requests(rng, users=None):
 
 
 def use_cost(monkeypatch, seconds):
-    def cost(m, decodes, context, prompt=0, start=0, end=0):
+    def cost(replica, decodes, context, prompt=0, start=0, end=0):
         return SimpleNamespace(seconds=seconds(decodes, context, prompt, (start + end) / 2))
 
     monkeypatch.setattr(step_times, "step", cost)
@@ -180,23 +200,28 @@ def use_cost(monkeypatch, seconds):
 def test_jumping_over_steps_changes_no_request_time(seed, monkeypatch):
     rng = random.Random(seed)
     lag = rng.choice([0, 0.3, 1, 2.4])
-    m = toy_server(rng, lag_steps=lag)
-    m = dataclasses.replace(m, accept_length=rng.choice([1, 1, 2.75]))
+    replica = toy_server(rng, lag_steps=lag)
+    replica = dataclasses.replace(replica, accept_length=rng.choice([1, 1, 2.75]))
     kind = rng.choice(["rate", "rate", "users", "batch"])
     requests = toy_requests(rng, {"users": rng.randint(1, 12), "batch": 40}.get(kind))
-    rules = Rules(rng.choice([0, 0, 0.5, 1]), together=kind == "batch" and rng.random() < 0.7)
-    a, b, c, d, e = (rng.uniform(1, 2) for _ in range(5))
+    config = SchedulerConfig(
+        reserve_fraction=rng.choice([0, 0, 0.5, 1]),
+        in_process_batch=kind == "batch" and rng.random() < 0.7,
+    )
+    fixed, per_decode, per_prompt, per_context, per_position = (rng.uniform(1, 2) for _ in range(5))
 
     def seconds(decodes, context, prompt, position):
         # A run of chunks counts as even steps in placing an arrival, which only a lag can tell.
-        grows = not (prompt and lag)
-        attention = 1e-6 * grows * (d * decodes * context + e * prompt * position)
-        return 1e-3 * a + 1e-4 * (b * decodes + c * prompt) + attention
+        attention = per_context * decodes * context + per_position * prompt * position
+        attention_s = 0 if prompt and lag else 1e-6 * attention
+        return 1e-3 * fixed + 1e-4 * (per_decode * decodes + per_prompt * prompt) + attention_s
 
     cost, count = use_cost(monkeypatch, seconds), rng.choice([1, 1, 3])
-    fast = play(m, rules, requests, count)
-    *times, preemptions = play_plainly(m, rules, requests, count, cost)
-    assert np.array(fast[:3]) == pytest.approx(np.array(times), abs=1e-9)
+    fast = play(replica, config, requests, num_replicas=count)
+    *times, preemptions = play_plainly(replica, config, requests, count, cost)
+    assert np.array([fast.sent_s, fast.first_token_s, fast.end_s]) == pytest.approx(
+        np.array(times), abs=1e-9
+    )
     assert fast.preemptions == preemptions
 
 
@@ -204,15 +229,15 @@ def test_jumping_over_steps_changes_no_request_time(seed, monkeypatch):
 def test_every_token_is_computed_once_unless_preempted(seed, monkeypatch):
     rng = random.Random(seed)
     use_cost(monkeypatch, lambda decodes, context, prompt, position: decodes + prompt)
-    m, requests = toy_server(rng), toy_requests(rng, users=40)
+    replica, requests = toy_server(rng), toy_requests(rng, users=40)
     reserve = rng.choice([0, 0, 1])
-    run = play(m, Rules(reserve, together=False), requests)
-    front_s = front_end_s(m, Lengths(*requests[1:]))
+    run = play(replica, SchedulerConfig(reserve_fraction=reserve, in_process_batch=False), requests)
+    front_s = front_end_s(replica, Lengths(*requests[1:]))
     # At a second a token, the run's length counts them. A reply's last token is never fed back.
-    tokens = (requests.prompt + requests.output - 1).sum() + run.recomputed_tokens
+    tokens = (requests.prefill + requests.output - 1).sum() + run.recomputed_tokens
     assert (run.end_s - front_s).max() == pytest.approx(tokens)
-    assert (run.sent_s < run.first_s).all()
-    assert (run.first_s <= run.end_s).all()
+    assert (run.sent_s < run.first_token_s).all()
+    assert (run.first_token_s <= run.end_s).all()
     assert not (reserve and run.preemptions)
 
 
@@ -229,25 +254,32 @@ REAL = [
 @pytest.mark.parametrize(("model", "gpu", "setup"), REAL)
 def test_real_step_times_give_the_plain_schedulers_means(model, gpu, setup):
     load = Load(input_tokens=3000, output_tokens=200, batch=40)
-    d = deploy(model, gpu, setup)
-    m, rules = start_server(d, load).replica, scheduler_rules(d, batch=False)
+    deployment = deploy(model, gpu, setup)
+    replica, config = (
+        start_server(deployment, load).replica,
+        scheduler_config(deployment, batch=False),
+    )
     requests = draw(load, "uniform", 0.8, seed=1)
-    fast = play(m, rules, requests)
-    _, first_s, end_s, _ = play_plainly(m, rules, requests, 1, step)
-    assert fast.first_s == pytest.approx(first_s, rel=0.01)
+    fast = play(replica, config, requests)
+    _, first_s, end_s, _ = play_plainly(replica, config, requests, 1, step)
+    assert fast.first_token_s == pytest.approx(first_s, rel=0.01)
     assert fast.end_s == pytest.approx(end_s, rel=0.01)
 
 
 @pytest.mark.parametrize(("model", "gpu", "setup"), REAL)
 def test_interpolated_runs_are_within_one_percent_of_their_steps(model, gpu, setup):
-    m = start_server(deploy(model, gpu, setup), Load()).replica
-    times, rng = StepTimes(m, 100_000), random.Random(0)
+    replica = start_server(deploy(model, gpu, setup), Load()).replica
+    times, rng = StepTimes(replica, 100_000), random.Random(0)
     for _ in range(60):
         decodes, context = int(2 ** rng.uniform(0, 9)), 2 ** rng.uniform(4, 16)
         steps = rng.choice([1, 5, 100])
-        each = [step(m, decodes, context + i * m.accept_length).seconds for i in range(steps)]
+        each = [
+            step(replica, decodes, context + i * replica.accept_length).seconds
+            for i in range(steps)
+        ]
         run_s = times.decode_s(decodes, context, steps)
         assert run_s == pytest.approx(sum(each), rel=0.01)
         assert times.decode_steps(decodes, context, run_s) == pytest.approx(steps)
-        mixed_s = step(m, decodes, context, 300, 50, 350).seconds
-        assert times.prompt_s(decodes, context, 300, 1, 200) == pytest.approx(mixed_s, rel=0.01)
+        mixed_s = step(replica, decodes, context, 300, 50, 350).seconds
+        prefill_s = times.prefill_s(decodes, context, num_tokens=300, num_prompts=1, position=200)
+        assert prefill_s == pytest.approx(mixed_s, rel=0.01)

@@ -1,7 +1,8 @@
 """Requests played against replicas behind least-loaded routing, in order of time."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from heapq import heappop, heappush
 from typing import Any, NamedTuple
@@ -11,11 +12,13 @@ import numpy as np
 from tokroof.core.batching import Lengths, front_end_s
 from tokroof.core.replica import Replica
 from tokroof.simulator.requests import Requests, Times
-from tokroof.simulator.scheduler import Ledger, Rules, Scheduler
+from tokroof.simulator.scheduler import Scheduler, SchedulerConfig
+from tokroof.simulator.sequence import Sequence
 from tokroof.simulator.step_times import StepTimes
 
 MAX_MOMENTS = 200
-_PROGRESS_EVERY = 4096  # requests
+_FIRST_MOMENT_GAP_S = 2.0**-10
+_PROGRESS_EVERY_REQUESTS = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +35,7 @@ class Outcome(NamedTuple):
     """When each request was sent, began its reply and ended, and what the replicas went through."""
 
     sent_s: Times
-    first_s: Times
+    first_token_s: Times
     end_s: Times
     timeline: tuple[Moment, ...]
     preemptions: int
@@ -44,80 +47,121 @@ class Outcome(NamedTuple):
 class _Timeline:
     """Evenly spaced moments. The run's length isn't known, so the spacing doubles as it fills."""
 
-    def __init__(self, replicas: Sequence[Scheduler], cache_bytes: float) -> None:
-        self.replicas, self.cache_bytes = replicas, cache_bytes * len(replicas)
+    def __init__(self, schedulers: list[Scheduler], cache_bytes: float) -> None:
+        self.schedulers = schedulers
+        self.total_cache_bytes = cache_bytes * len(schedulers)
         self.moments: list[Moment] = []
-        self.gap_s = 2.0**-10
+        self.gap_s = _FIRST_MOMENT_GAP_S
 
     def record(self, now_s: float) -> float:
         """Add the moments before `now_s`, and return the time of the next."""
         while now_s > MAX_MOMENTS * self.gap_s:
-            self.moments, self.gap_s = self.moments[::2], 2 * self.gap_s
+            self.moments = self.moments[::2]
+            self.gap_s *= 2
         while (time_s := len(self.moments) * self.gap_s) < now_s:
-            queued = sum(len(replica.waiting) for replica in self.replicas)
-            running = sum(replica.running for replica in self.replicas)
-            used = sum(replica.cache_bytes(time_s) for replica in self.replicas)
-            self.moments.append(Moment(time_s, queued, running, min(used / self.cache_bytes, 1)))
+            used_bytes = sum(scheduler.cache_bytes(time_s) for scheduler in self.schedulers)
+            moment = Moment(
+                time_s=time_s,
+                queued=sum(len(scheduler.waiting) for scheduler in self.schedulers),
+                running=sum(scheduler.num_running for scheduler in self.schedulers),
+                cache_use=min(used_bytes / self.total_cache_bytes, 1),
+            )
+            self.moments.append(moment)
         return time_s
 
 
+def route(num_unfinished: list[int]) -> int:
+    """The replica that gets the next request: the first with the fewest unfinished requests."""
+    return num_unfinished.index(min(num_unfinished))
+
+
 def play(
-    m: Replica, rules: Rules, requests: Requests, count: int = 1,
+    replica: Replica,
+    config: SchedulerConfig,
+    requests: Requests,
+    *,
+    num_replicas: int = 1,
     progress: Callable[[int, int], None] | None = None,
-) -> Outcome:  # fmt: skip
-    """Serve every request on `count` replicas. Each must fit in an empty cache.
+) -> Outcome:
+    """Serve every request on copies of a replica. Each request must fit in an empty cache.
 
     The front end's time is added to a reply rather than before its request, which is the same to
     the user and keeps requests in the order in which they were sent.
     """
-    size, total = requests.output.size, requests.total
-    arrays: Any = requests.cached, requests.prompt, requests.output
-    front_s = np.zeros(size) + front_end_s(m, Lengths(*arrays)) * (not rules.together)
-    sent_s, first_s, end_s = np.full((3, size), np.nan)
-    columns: Any = requests.cached, total - requests.output, total, 0 * total, first_s, end_s
-    ledger = Ledger(*(column.data for column in columns))
-    times = StepTimes(m, int(total.max(initial=1)))
-    replicas = [Scheduler(m, times, rules, ledger) for _ in range(count)]
-    cache_bytes = max(m.kv_cache_bytes, 1)
-    timeline = _Timeline(replicas, cache_bytes)
+    num_requests = requests.output.size
+    step_times = StepTimes(replica, longest_tokens=int(requests.total.max(initial=1)))
+    schedulers = [Scheduler(replica, step_times, config) for _ in range(num_replicas)]
+    num_unfinished = [0] * num_replicas
+    cache_bytes = max(replica.kv_cache_bytes, 1)
+    timeline = _Timeline(schedulers, cache_bytes)
+    front_s = _front_end_times(replica, config, requests)
+    sent_s, first_token_s, end_s = np.full((3, num_requests), np.nan)
 
-    sends = [*requests.sent_s.tolist(), math.inf]  # sorted, so already a heap
-    wakes = [(math.inf, 0)]  # each replica's `until_s`, among earlier values of it
-    loads = [0] * count
-    unsent, arrived, done, moment_s = size - requests.sent_s.size, 0, 0, 0.0
-    while done < size:
-        arrival = sends[0] <= wakes[0][0]
-        now_s, index = (heappop(sends), loads.index(min(loads))) if arrival else heappop(wakes)
-        replica = replicas[index]
-        if not arrival and now_s != replica.until_s:
-            continue
-        if now_s > moment_s:
-            moment_s = timeline.record(now_s)
-        if arrival:
-            loads[index] += 1
-            sent_s[arrived] = now_s
-            if replica.receive(arrived, now_s):
-                heappush(wakes, (replica.until_s, index))
-            arrived += 1
-            continue
-        for request in replica.advance():
-            loads[index] -= 1
-            done += 1
-            if unsent:
-                unsent -= 1
-                heappush(sends, now_s + front_s.item(request))
-            if progress and (done % _PROGRESS_EVERY == 0 or done == size):
-                progress(done, size)
-        if replica.until_s < math.inf:
-            heappush(wakes, (replica.until_s, index))
+    # Two heaps hold what happens next. A run that is cut short leaves a stale entry behind.
+    arrivals_s = [*requests.sent_s.tolist(), math.inf]  # sorted, so already a heap
+    run_ends = [(math.inf, 0)]  # (time, replica's index)
+    num_unsent = num_requests - requests.sent_s.size  # in a closed loop, these wait for replies
+    sequences = _sequences(requests)
+    num_finished, next_moment_s = 0, 0.0
+    while num_finished < num_requests:
+        is_arrival = arrivals_s[0] <= run_ends[0][0]
+        if is_arrival:
+            now_s, index = heappop(arrivals_s), route(num_unfinished)
+        else:
+            now_s, index = heappop(run_ends)
+            if now_s != schedulers[index].run_end_s:
+                continue
+        scheduler = schedulers[index]
+        if now_s > next_moment_s:
+            next_moment_s = timeline.record(now_s)
 
+        if is_arrival:
+            sequence = next(sequences)
+            sent_s[sequence.request_id] = now_s
+            num_unfinished[index] += 1
+            if scheduler.add(sequence, now_s):
+                heappush(run_ends, (scheduler.run_end_s, index))
+            continue
+
+        for sequence in scheduler.advance():
+            first_token_s[sequence.request_id] = sequence.first_token_s
+            end_s[sequence.request_id] = now_s
+            num_unfinished[index] -= 1
+            num_finished += 1
+            if num_unsent:
+                num_unsent -= 1
+                heappush(arrivals_s, now_s + front_s.item(sequence.request_id))
+            if progress and (
+                num_finished % _PROGRESS_EVERY_REQUESTS == 0 or num_finished == num_requests
+            ):
+                progress(num_finished, num_requests)
+        if scheduler.run_end_s < math.inf:
+            heappush(run_ends, (scheduler.run_end_s, index))
+
+    peak_bytes = max(scheduler.kv_cache.peak_bytes for scheduler in schedulers)
     return Outcome(
-        sent_s,
-        first_s + front_s,
-        end_s + front_s,
-        tuple(timeline.moments),
-        sum(replica.preemptions for replica in replicas),
-        sum(replica.recomputed_tokens for replica in replicas),
-        max(replica.peak_queued for replica in replicas),
-        min(max(replica.peak_bytes for replica in replicas) / cache_bytes, 1),
+        sent_s=sent_s,
+        first_token_s=first_token_s + front_s,
+        end_s=end_s + front_s,
+        timeline=tuple(timeline.moments),
+        preemptions=sum(scheduler.num_preemptions for scheduler in schedulers),
+        recomputed_tokens=sum(scheduler.num_recomputed_tokens for scheduler in schedulers),
+        peak_queued=max(scheduler.peak_waiting for scheduler in schedulers),
+        peak_cache_use=min(peak_bytes / cache_bytes, 1),
     )
+
+
+def _sequences(requests: Requests) -> Iterator[Sequence]:
+    """A sequence for each request. They are made one at a time, to save memory."""
+    prompt = requests.cached + requests.prefill
+    # A memoryview yields Python's own ints, whose arithmetic is much faster than NumPy's.
+    return map(Sequence, itertools.count(), requests.cached.data, prompt.data, requests.total.data)
+
+
+def _front_end_times(replica: Replica, config: SchedulerConfig, requests: Requests) -> Times:
+    """Each request's time in the server's front end. An in-process batch has no front end."""
+    times_s = np.zeros(requests.output.size)
+    if not config.in_process_batch:
+        arrays: Any = requests.cached, requests.prefill, requests.output
+        times_s += front_end_s(replica, Lengths(*arrays))
+    return times_s

@@ -12,28 +12,31 @@ from tokroof.core.specs.load import MAX_TOKENS, Load
 Counts = NDArray[np.int64]
 Times = NDArray[np.float64]
 
-_FEWEST, _MOST = 5_000, 100_000  # requests of a default run
-_TURNS = 200  # requests a user, so that the opening burst stays out of the 99th percentile
+# The length of a run, where none is given.
+_MIN_REQUESTS = 5_000
+_MAX_REQUESTS = 100_000
+_MIN_REQUESTS_PER_USER = 2
+_REQUESTS_PER_USER = 200  # so that the opening burst stays out of the 99th percentile
 
 
 class Requests(NamedTuple):
     """Parallel arrays, in the order of sending."""
 
-    sent_s: Times  # if it is the shorter, each later request is sent when a reply ends
-    cached: Counts
-    prompt: Counts  # left to compute, at least 1
+    sent_s: Times  # a closed loop has only each user's first; the rest are sent as replies end
+    cached: Counts  # the prompt's tokens that are already in the KV cache
+    prefill: Counts  # the rest of the prompt, at least 1
     output: Counts
 
     @property
     def total(self) -> Counts:
         """Each request's length when it ends."""
-        return self.cached + self.prompt + self.output
+        return self.cached + self.prefill + self.output
 
     def only(self, kept: NDArray[np.bool_]) -> "Requests":
-        """Those marked. In a closed loop the users stay as many, while requests last."""
-        closed = self.sent_s.size < kept.size
-        sent_s = self.sent_s[: kept.sum()] if closed else self.sent_s[kept]
-        return Requests(sent_s, self.cached[kept], self.prompt[kept], self.output[kept])
+        """The marked requests. A closed loop keeps all its users, if enough requests remain."""
+        closed_loop = self.sent_s.size < kept.size
+        sent_s = self.sent_s[: kept.sum()] if closed_loop else self.sent_s[kept]
+        return Requests(sent_s, self.cached[kept], self.prefill[kept], self.output[kept])
 
 
 def run_length(load: Load) -> int:
@@ -41,11 +44,13 @@ def run_length(load: Load) -> int:
     if given := load.batch or load.requests:
         return given
     users = load.users or 1
-    wanted = round(load.rate * QUEUE_RUN_S) if load.rate else _TURNS * users
-    return max(min(wanted, _MOST), _FEWEST, 2 * users)
+    wanted = round(load.rate * QUEUE_RUN_S) if load.rate else _REQUESTS_PER_USER * users
+    return max(min(wanted, _MAX_REQUESTS), _MIN_REQUESTS, _MIN_REQUESTS_PER_USER * users)
 
 
-def _lengths(rng: np.random.Generator, mean: int, count: int, kind: str, spread: float) -> Counts:
+def _draw_lengths(
+    rng: np.random.Generator, mean: int, *, count: int, kind: str, spread: float
+) -> Counts:
     if kind == "uniform":
         scale = rng.uniform(1 - spread, 1 + spread, count)
     elif kind == "lognormal":
@@ -57,15 +62,16 @@ def _lengths(rng: np.random.Generator, mean: int, count: int, kind: str, spread:
 
 
 def draw(load: Load, lengths: str, spread: float, seed: int) -> Requests:
-    """A load's requests. A seed gives the same lengths, and gaps in proportion, at any rate."""
+    """A load's requests. With the same seed, another rate only rescales the arrival times."""
     count = run_length(load)
-    for_gaps, for_inputs, for_outputs = np.random.default_rng(seed).spawn(3)
+    gap_rng, input_rng, output_rng = np.random.default_rng(seed).spawn(3)
     if load.rate:
-        gaps = for_gaps.exponential(size=count) if load.arrivals == "poisson" else np.ones(count)
+        gaps = gap_rng.exponential(size=count) if load.arrivals == "poisson" else np.ones(count)
         sent_s = (np.cumsum(gaps) - gaps[0]) / load.rate
     else:
         sent_s = np.zeros(min(load.batch or load.users or 1, count))
-    inputs = _lengths(for_inputs, load.input_tokens, count, lengths, spread)
-    prompt = np.maximum(np.rint(inputs * (1 - load.prefix_hit)), 1).astype(np.int64)
-    output = _lengths(for_outputs, load.output_tokens, count, lengths, spread)
-    return Requests(sent_s, load.context_tokens + inputs - prompt, prompt, output)
+    inputs = _draw_lengths(input_rng, load.input_tokens, count=count, kind=lengths, spread=spread)
+    output = _draw_lengths(output_rng, load.output_tokens, count=count, kind=lengths, spread=spread)
+    prefill = np.maximum(np.rint(inputs * (1 - load.prefix_hit)), 1).astype(np.int64)
+    cached = load.context_tokens + inputs - prefill
+    return Requests(sent_s=sent_s, cached=cached, prefill=prefill, output=output)

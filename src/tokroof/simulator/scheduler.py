@@ -1,8 +1,9 @@
 """One replica's continuous-batching scheduler. docs/simulate.md gives its rules in words.
 
-It moves in runs: steps that are alike, up to the next one at which a request ends, can be
-admitted or outgrows the cache. All decoding requests gain the same tokens a step, so one counter
-and a few sums stand for them, and a run costs the same whatever the batch.
+It jumps over a run of alike steps at once. A run lasts until the batch changes: a sequence
+finishes, is admitted, fills its sliding window or overflows the cache. Every decoding sequence
+gains the same number of tokens in a step, so one clock and a few sums stand for them all, and a
+run is as quick to simulate for a large batch as for a small one.
 """
 
 import math
@@ -11,279 +12,292 @@ from heapq import heappop, heappush
 from typing import NamedTuple
 
 from tokroof.core.replica import Replica
+from tokroof.simulator.kv_cache import KVCache
+from tokroof.simulator.sequence import Sequence
 from tokroof.simulator.step_times import StepTimes
 
-_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, so a lag of 0.3 is 1 step in 30% of cases
-_SLACK = 1e-9  # of a step, against rounding
+# Its multiples spread evenly between whole numbers, so they round a lag of 0.3 steps up to one
+# step for 30% of arrivals, with no random numbers.
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
+_ROUNDING_STEPS = 1e-9  # keeps a rounding error from counting as one more step
 
 
-class Rules(NamedTuple):
-    """What a scheduler needs beyond `Replica.policy`."""
+class SchedulerConfig(NamedTuple):
+    """What a scheduler needs beyond `Replica.limits`."""
 
-    reserve: float  # the share of the replies still to come that admission leaves room for
-    together: bool  # a batch in process: no token comes until all of its prompts are done
-
-
-class Ledger(NamedTuple):
-    """A value for each request, shared by the replicas."""
-
-    cached: "memoryview[int]"
-    known: "memoryview[int]"  # its length when it is next admitted
-    total: "memoryview[int]"
-    ready: "memoryview[int]"  # the first of its replica's steps that may take it
-    first_s: "memoryview[float]"  # NaN until then
-    end_s: "memoryview[float]"
+    reserve_fraction: float  # of the output still to come, for which admission leaves room
+    in_process_batch: bool  # no token comes until all of the batch's prompts are done
 
 
 class Scheduler:
-    """Call `advance` at `until_s`, and `receive` at any time before it."""
+    """Call `advance` at `run_end_s`, and `add` at any time before it."""
 
-    __slots__ = (  # noqa: RUF023
-        "m", "times", "rules", "ledger", "pad", "waiting", "partial", "position", "prefilled",
-        "decoding", "ends", "bends", "running", "step", "clock", "tokens", "used_bytes",
-        "final_bytes", "growth_bytes", "steps", "riders", "prompting", "start_s", "until_s",
-        "preemptions", "recomputed_tokens", "peak_bytes", "peak_queued",
-    )  # fmt: skip
+    def __init__(self, replica: Replica, step_times: StepTimes, config: SchedulerConfig) -> None:
+        self.limits = replica.limits
+        self.accept_length = replica.accept_length
+        self.lag_steps = replica.coefficients.lag_steps
+        self.in_process_batch = config.in_process_batch
+        self.step_times = step_times
+        self.kv_cache = KVCache(replica, config.reserve_fraction)
 
-    def __init__(self, m: Replica, times: StepTimes, rules: Rules, ledger: Ledger) -> None:
-        self.m, self.times, self.rules, self.ledger = m, times, rules, ledger
-        self.pad = (m.kv_layout.block_tokens - 1) / 2  # the mean empty part of a last block
-        self.waiting: deque[int] = deque()
-        self.partial: int | None = None  # the request whose prompt is computed up to `position`
-        self.position = 0
-        self.prefilled: list[int] = []  # those whose prompts end in this run
-        # In order of admission: request -> (clock at its end, request, clock and length at start).
-        self.decoding: dict[int, tuple[int, int, int, int]] = {}
-        self.ends: list[tuple[int, int, int, int]] = []  # a heap of those, preempted ones too
-        self.bends: list[tuple[int, tuple[int, int, int, int]]] = []  # when each fills its window
-        self.running = 0
-        self.step = self.clock = 0  # steps before this run: all, and those that decoded
-        self.tokens = 0.0  # the decoding requests' lengths
-        self.used_bytes = self.final_bytes = 0.0  # the running requests' cache, now and at the end
-        self.growth_bytes = 0.0  # a decode step
-        self.steps = self.riders = 0  # this run's steps, and the decodes in each
-        self.prompting = False
-        self.start_s, self.until_s = 0.0, math.inf
-        self.preemptions = self.recomputed_tokens = self.peak_queued = 0
-        self.peak_bytes = 0.0
+        # A running sequence is in one of `chunked`, `prefilled` and `decoding`.
+        self.waiting: deque[Sequence] = deque()
+        self.chunked: Sequence | None = None  # its prefill goes on after this run
+        self.prefilled: list[Sequence] = []  # their prefills are done by the end of this run
+        self.decoding: dict[int, Sequence] = {}  # by request id, in order of admission
+        self.num_running = 0
+        self.num_context_tokens = 0.0  # the sum of the decoding sequences' lengths
 
-    def receive(self, request: int, now_s: float) -> bool:
-        """Queue a request. True if that brings `until_s` forward."""
-        self.waiting.append(request)
-        if not self.steps:
-            idle, self.until_s = self.until_s != now_s, now_s
-            return idle
-        if self.prompting:
-            done = self.steps * (now_s - self.start_s) / (self.until_s - self.start_s)
+        # Heaps of (decode clock, request id). A preempted sequence leaves stale entries in them.
+        self.finishes: list[tuple[int, int]] = []
+        self.window_fills: list[tuple[int, int]] = []
+
+        self.num_past_steps = 0  # before this run
+        self.decode_clock = 0  # those of them that had decodes
+
+        # The run under way.
+        self.num_steps = 0
+        self.num_decodes = 0  # in each of its steps
+        self.has_prefill = False
+        self.run_start_s = 0.0
+        self.run_end_s = math.inf
+
+        self.num_preemptions = 0
+        self.num_recomputed_tokens = 0
+        self.peak_waiting = 0
+
+    def add(self, sequence: Sequence, now_s: float) -> bool:
+        """Queue a sequence. True if that brings `run_end_s` forward."""
+        self.waiting.append(sequence)
+        if not self.num_steps:
+            was_idle = self.run_end_s != now_s
+            self.run_end_s = now_s
+            return was_idle
+
+        # It waits for the step under way, and for any that the engine has scheduled ahead.
+        elapsed_s = now_s - self.run_start_s
+        if self.has_prefill:
+            steps_done = self.num_steps * elapsed_s / (self.run_end_s - self.run_start_s)
         else:
-            context = self.tokens / self.riders
-            done = self.times.decode_steps(self.riders, context, now_s - self.start_s)
-        begun = self.step + max(math.ceil(done - _SLACK), 1)
-        ready = self.ledger.ready[request] = begun + int(
-            self.m.coefficients.lag_steps + begun * _GOLDEN % 1
-        )
-        if self.prompting or len(self.waiting) > 1 or ready >= self.step + self.steps:
+            context_len = self.num_context_tokens / self.num_decodes
+            steps_done = self.step_times.decode_steps(self.num_decodes, context_len, elapsed_s)
+        steps_begun = self.num_past_steps + max(math.ceil(steps_done - _ROUNDING_STEPS), 1)
+        sequence.ready_step = steps_begun + int(self.lag_steps + steps_begun * _GOLDEN_RATIO % 1)
+
+        # A run of decodes is cut short for the sequence at the head of the queue.
+        num_steps = sequence.ready_step - self.num_past_steps
+        if self.has_prefill or len(self.waiting) > 1 or num_steps >= self.num_steps:
             return False
-        self.steps = ready - self.step
-        self.until_s = self.start_s + self.times.decode_s(self.riders, context, self.steps)
+        self.num_steps = num_steps
+        run_s = self.step_times.decode_s(self.num_decodes, context_len, num_steps)
+        self.run_end_s = self.run_start_s + run_s
         return True
 
-    def advance(self) -> list[int]:
-        """End this run and begin the next. It returns the requests that ended."""
-        ended: list[int] = []
-        self.start_s = self.until_s
-        self.step += self.steps
-        if self.riders:
-            self._decode(ended)
-        if self.prefilled and not self.rules.together:
-            self._start_decoding(ended)
-        while self.used_bytes > self.m.kv_cache_bytes and self.decoding and self.running > 1:
+    def advance(self) -> list[Sequence]:
+        """End this run and schedule the next. It returns the sequences that finished."""
+        finished: list[Sequence] = []
+        self.run_start_s = self.run_end_s
+        self.num_past_steps += self.num_steps
+        if self.num_decodes:
+            self._decode(finished)
+        if self.prefilled and not self.in_process_batch:
+            self._start_decoding(finished)
+
+        kv_cache = self.kv_cache
+        while (
+            kv_cache.used_bytes > kv_cache.capacity_bytes and self.decoding and self.num_running > 1
+        ):
             self._preempt()
-        tokens, prompts, position = self._take_prompts()
-        if self.prefilled and not tokens:
-            self._start_decoding(ended)
-            self.steps = self.riders = 0  # an empty run, to schedule afresh
-        else:
-            self._begin_run(tokens, prompts, position)
-        return ended
+
+        took_prompts = (self.waiting or self.chunked) and self._schedule_prefill()
+        if not took_prompts:
+            if self.prefilled:  # an in-process batch has been waiting for this
+                self._start_decoding(finished)
+                self.num_steps = self.num_decodes = 0  # an empty run, to schedule afresh
+                return finished
+            self._schedule_decode()
+        kv_cache.record_peak()
+        if len(self.waiting) > self.peak_waiting:
+            self.peak_waiting = len(self.waiting)
+        return finished
 
     def cache_bytes(self, now_s: float) -> float:
         """The cache in use at a time within this run."""
-        if not self.riders:
-            return self.used_bytes
-        done = self.steps * (now_s - self.start_s) / (self.until_s - self.start_s or 1)
-        return self.used_bytes + self.growth_bytes * done
+        if not self.num_decodes:
+            return self.kv_cache.used_bytes
+        run_s = self.run_end_s - self.run_start_s
+        steps_done = self.num_steps * (now_s - self.run_start_s) / (run_s or 1)
+        return self.kv_cache.used_bytes + self.kv_cache.growth_bytes * steps_done
 
-    def _decode(self, ended: list[int]) -> None:
-        """Give the decoding requests the tokens of this run."""
-        m, ends, bends = self.m, self.ends, self.bends
-        clock = self.clock = self.clock + self.steps
-        self.tokens += self.steps * self.riders * m.accept_length
-        self.used_bytes += self.steps * self.growth_bytes
-        if self.used_bytes > self.peak_bytes:
-            self.peak_bytes = self.used_bytes
-        while bends and bends[0][0] <= clock:
-            _, entry = heappop(bends)
-            if self.decoding.get(entry[1]) is entry:
-                past = (
-                    entry[3] + (clock - entry[2]) * m.accept_length + self.pad - m.kv_layout.window
-                )
-                self.used_bytes -= m.kv_layout.window_token_bytes * past
-                self.growth_bytes -= m.kv_layout.window_token_bytes * m.accept_length
-        while ends and ends[0][0] <= clock:
-            entry = heappop(ends)
-            request = entry[1]
-            if self.decoding.get(request) is entry:
-                self._stop_decoding(request)
-                self.ledger.end_s[request] = self.start_s
-                ended.append(request)
+    def _schedule_prefill(self) -> bool:
+        """Begin a run that fills the token budget with prompts. False if it can take none."""
+        limits, waiting = self.limits, self.waiting
+        token_budget = int(limits.token_budget)
+        if limits.mixed_batch:
+            token_budget -= len(self.decoding)
 
-    def _start_decoding(self, ended: list[int]) -> None:
-        """A prompt's last step gives one token."""
-        m, ledger, clock = self.m, self.ledger, self.clock
-        policy, gain = m.kv_layout, m.accept_length
-        for request in self.prefilled:
-            if math.isnan(ledger.first_s[request]):
-                ledger.first_s[request] = self.start_s
-            length = ledger.known[request] + 1
-            if length == ledger.total[request]:
-                self._release(request, length - 1)
-                ledger.end_s[request] = self.start_s
-                ended.append(request)
-                continue
-            end = clock + math.ceil((ledger.total[request] - length) / gain - _SLACK)
-            entry = self.decoding[request] = end, request, clock, length
-            heappush(self.ends, entry)
-            self.tokens += length
-            self.used_bytes += policy.full_token_bytes
-            self.growth_bytes += policy.full_token_bytes * gain
-            if policy.window_token_bytes:
-                room = policy.window - length - self.pad
-                self.used_bytes += policy.window_token_bytes * min(max(room + 1, 0), 1)
-                if room > 0:
-                    self.growth_bytes += policy.window_token_bytes * gain
-                    heappush(self.bends, (clock + math.ceil(room / gain), entry))
-        self.prefilled.clear()
-
-    def _stop_decoding(self, request: int) -> float:
-        """Take a request out of the batch, and return its length."""
-        policy, gain = self.m.kv_layout, self.m.accept_length
-        _, _, since, first = self.decoding.pop(request)
-        steps = self.clock - since
-        growing = steps < (policy.window - first - self.pad) / gain
-        self.growth_bytes -= (policy.full_token_bytes + growing * policy.window_token_bytes) * gain
-        length = first + steps * gain
-        self.tokens -= length
-        self._release(request, length)
-        return length
-
-    def _release(self, request: int, length: float) -> None:
-        self.running -= 1
-        if self.running:
-            self.used_bytes -= self.m.kv_layout.request_bytes(length + self.pad)
-            if self.rules.reserve:
-                self.final_bytes -= self.m.kv_layout.request_bytes(
-                    self.ledger.total[request] + self.pad
-                )
-        else:  # and rounding errors go too
-            self.used_bytes = self.final_bytes = self.growth_bytes = self.tokens = 0.0
-
-    def _preempt(self) -> None:
-        """The last request admitted loses its cache, and goes to the head of the queue."""
-        known = self.ledger.known
-        if self.partial is not None:
-            request, self.partial, computed = self.partial, None, self.position
-            self._release(request, known[request])
-        else:
-            request = next(reversed(self.decoding))
-            known[request] = int(self._stop_decoding(request))
-            computed = known[request] - 1
-        self.waiting.appendleft(request)
-        self.preemptions += 1
-        self.recomputed_tokens += computed - self.ledger.cached[request]
-
-    def _admit(self, request: int) -> bool:
-        """Give a request a place and its prompt's cache, if it has arrived and there is room."""
-        m, ledger, reserve = self.m, self.ledger, self.rules.reserve
-        busy = self.running
-        if busy + 1 > m.limits.max_seqs or (busy and ledger.ready[request] > self.step):
-            return False
-        used = self.used_bytes + m.kv_layout.request_bytes(ledger.known[request] + self.pad)
-        final = reserve and self.final_bytes + m.kv_layout.request_bytes(
-            ledger.total[request] + self.pad
-        )
-        if busy and used + reserve * (final - used) > m.kv_cache_bytes:
-            return False
-        self.used_bytes, self.final_bytes, self.running = used, final, busy + 1
-        return True
-
-    def _take_prompts(self) -> tuple[int, int, float]:
-        """Fill the next step's budget: its prompt tokens, their prompts and their mean position."""
-        waiting = self.waiting
-        if not waiting and self.partial is None:
-            return 0, 0, 0
-        policy, ledger = self.m.limits, self.ledger
-        room = int(policy.token_budget) - policy.mixed_batch * len(self.decoding)
-        tokens, prompts, positions = 0, 0, 0.0
-        while tokens < room:
-            if self.partial is not None:
-                request, start = self.partial, self.position
+        num_tokens = num_prompts = 0
+        position_sum = 0.0
+        while (room := token_budget - num_tokens) > 0:
+            if self.chunked:
+                sequence, start = self.chunked, self.chunked.num_computed_tokens
             elif waiting:
-                request = waiting[0]
-                start = ledger.cached[request]
-                too_big = tokens and tokens + ledger.known[request] - start > room
-                if (too_big and not policy.chunked_prefill) or not self._admit(request):
+                sequence, start = waiting[0], waiting[0].num_cached_tokens
+                # Without chunked prefill, only a step's first prompt may exceed the budget.
+                over_budget = num_tokens and sequence.num_tokens - start > room
+                if (over_budget and not limits.chunked_prefill) or not self._admit(sequence):
                     break
                 waiting.popleft()
             else:
                 break
-            chunk = ledger.known[request] - start
-            if policy.chunked_prefill and chunk > room - tokens:
-                chunk = room - tokens
-                self.partial, self.position = request, start + chunk
+            chunk = sequence.num_tokens - start
+            if limits.chunked_prefill and chunk > room:
+                chunk = room
+                sequence.num_computed_tokens = start + chunk
+                self.chunked = sequence
             else:
-                self.partial = None
-                self.prefilled.append(request)
-            tokens += chunk
-            prompts += 1
-            positions += chunk * (start + chunk / 2)
-        return tokens, prompts, tokens and positions / tokens
+                self.chunked = None
+                self.prefilled.append(sequence)
+            num_tokens += chunk
+            num_prompts += 1
+            position_sum += chunk * (start + chunk / 2)
 
-    def _begin_run(self, tokens: int, prompts: int, position: float) -> None:
-        m = self.m
-        if len(self.waiting) > self.peak_queued:
-            self.peak_queued = len(self.waiting)
-        if self.used_bytes > self.peak_bytes:
-            self.peak_bytes = self.used_bytes
-        mixes = m.limits.mixed_batch and not self.rules.together
-        riders = self.riders = len(self.decoding) if mixes or not tokens else 0
-        self.prompting = tokens > 0
-        context = riders and self.tokens / riders
-        if tokens:
-            steps = 1
-            if prompts == 1 and self.partial is not None:  # full chunks, timed at their middle
-                steps += (self.ledger.known[self.partial] - self.position - 1) // tokens
-                if riders:
-                    steps = min(steps, self._steps_to_change())
-                    context += (steps - 1) / 2 * m.accept_length
-                position += (steps - 1) / 2 * tokens
-                self.position += (steps - 1) * tokens
-            run_s = steps * self.times.prompt_s(riders, context, tokens, prompts, position)
-        elif riders:
-            steps = self._steps_to_change()
-            if self.waiting and 0 < (lag := self.ledger.ready[self.waiting[0]] - self.step) < steps:
-                steps = lag
-            run_s = self.times.decode_s(riders, context, steps)
+        if num_tokens:
+            self._begin_prefill_run(num_tokens, num_prompts, position_sum / num_tokens)
+        return num_tokens > 0
+
+    def _begin_prefill_run(self, num_tokens: int, num_prompts: int, position: float) -> None:
+        """Time a step with these prompt tokens, and any steps like it that follow."""
+        mixed_batch = self.limits.mixed_batch and not self.in_process_batch
+        num_decodes = len(self.decoding) if mixed_batch else 0
+        context_len = self.num_context_tokens / num_decodes if num_decodes else 0
+        num_steps = 1
+        if num_prompts == 1 and (sequence := self.chunked):
+            # A long prompt's full chunks make one run, which is timed at its middle step.
+            num_steps += (sequence.num_tokens - sequence.num_computed_tokens - 1) // num_tokens
+            if num_decodes:
+                num_steps = min(num_steps, self._steps_until_batch_changes())
+                context_len += (num_steps - 1) / 2 * self.accept_length
+            position += (num_steps - 1) / 2 * num_tokens
+            sequence.num_computed_tokens += (num_steps - 1) * num_tokens
+        step_s = self.step_times.prefill_s(
+            num_decodes,
+            context_len,
+            num_tokens=num_tokens,
+            num_prompts=num_prompts,
+            position=position,
+        )
+        self.num_steps, self.num_decodes, self.has_prefill = num_steps, num_decodes, True
+        self.run_end_s = self.run_start_s + num_steps * step_s
+
+    def _schedule_decode(self) -> None:
+        """Begin a run of decode steps, or fall idle if nothing is decoding."""
+        num_decodes = self.num_decodes = len(self.decoding)
+        self.has_prefill = False
+        if not num_decodes:
+            self.num_steps, self.run_end_s = 0, math.inf
+            return
+        num_steps = self._steps_until_batch_changes()
+        if self.waiting:
+            steps_until_ready = self.waiting[0].ready_step - self.num_past_steps
+            if 0 < steps_until_ready < num_steps:
+                num_steps = steps_until_ready
+        context_len = self.num_context_tokens / num_decodes
+        run_s = self.step_times.decode_s(num_decodes, context_len, num_steps)
+        self.num_steps, self.run_end_s = num_steps, self.run_start_s + run_s
+
+    def _steps_until_batch_changes(self) -> int:
+        """Decode steps until a sequence finishes or fills its window, or the cache overflows."""
+        change_at, _ = self.finishes[0]
+        if self.window_fills:
+            fill_at, _ = self.window_fills[0]
+            change_at = min(change_at, fill_at)
+        num_steps = change_at - self.decode_clock
+        # A lone sequence is never preempted.
+        return self.kv_cache.limit_steps(num_steps) if self.num_running > 1 else num_steps
+
+    def _admit(self, sequence: Sequence) -> bool:
+        """Let a sequence run if it is ready and there is room. An idle replica takes any."""
+        idle = not self.num_running
+        if self.num_running + 1 > self.limits.max_seqs:
+            return False
+        if sequence.ready_step > self.num_past_steps and not idle:
+            return False
+        if not self.kv_cache.allocate(sequence, force=idle):
+            return False
+        self.num_running += 1
+        return True
+
+    def _start_decoding(self, finished: list[Sequence]) -> None:
+        """Give each prefilled sequence the token that comes with its prompt's last step."""
+        clock, accept_length = self.decode_clock, self.accept_length
+        for sequence in self.prefilled:
+            if sequence.first_token_s is None:
+                sequence.first_token_s = self.run_start_s
+            tokens_left = sequence.num_final_tokens - sequence.num_tokens - 1
+            if not tokens_left:
+                self._release(sequence, sequence.num_tokens)
+                finished.append(sequence)
+                continue
+            sequence.num_tokens += 1
+            sequence.decodes_from = clock
+            sequence.finishes_at = clock + math.ceil(tokens_left / accept_length - _ROUNDING_STEPS)
+            heappush(self.finishes, (sequence.finishes_at, sequence.request_id))
+            self.decoding[sequence.request_id] = sequence
+            self.num_context_tokens += sequence.num_tokens
+            if window_room := self.kv_cache.start_growing(sequence):
+                sequence.fills_window_at = clock + math.ceil(window_room / accept_length)
+                heappush(self.window_fills, (sequence.fills_window_at, sequence.request_id))
+        self.prefilled.clear()
+
+    def _decode(self, finished: list[Sequence]) -> None:
+        """Give the decoding sequences the tokens of this run."""
+        finishes, window_fills = self.finishes, self.window_fills
+        clock = self.decode_clock = self.decode_clock + self.num_steps
+        self.num_context_tokens += self.num_steps * self.num_decodes * self.accept_length
+        self.kv_cache.grow(self.num_steps)
+        while window_fills and window_fills[0][0] <= clock:
+            due_at, request_id = heappop(window_fills)
+            sequence = self.decoding.get(request_id)
+            if sequence and sequence.fills_window_at == due_at:
+                sequence.fills_window_at = None
+                self.kv_cache.fill_window(sequence.length_at(clock, self.accept_length))
+        while finishes and finishes[0][0] <= clock:
+            due_at, request_id = heappop(finishes)
+            sequence = self.decoding.get(request_id)
+            if sequence and sequence.finishes_at == due_at:
+                self._stop_decoding(sequence)
+                finished.append(sequence)
+
+    def _preempt(self) -> None:
+        """The last sequence admitted loses its cache, and goes to the head of the queue."""
+        if self.chunked:
+            sequence, self.chunked = self.chunked, None
+            num_computed_tokens = sequence.num_computed_tokens
+            self._release(sequence, sequence.num_tokens)
         else:
-            steps, run_s = 0, math.inf
-        self.steps, self.until_s = steps, self.start_s + run_s
+            sequence = next(reversed(self.decoding.values()))
+            sequence.num_tokens = int(self._stop_decoding(sequence))
+            num_computed_tokens = sequence.num_tokens - 1
+        self.waiting.appendleft(sequence)
+        self.num_preemptions += 1
+        self.num_recomputed_tokens += num_computed_tokens - sequence.num_cached_tokens
 
-    def _steps_to_change(self) -> int:
-        """Decode steps until a request ends or fills its window, or the cache overflows."""
-        steps = self.ends[0][0] - self.clock
-        if self.bends:
-            steps = min(steps, self.bends[0][0] - self.clock)
-        free = self.m.kv_cache_bytes - self.used_bytes
-        if steps * self.growth_bytes > free and self.running > 1:
-            return int(free / self.growth_bytes) + 1 if free > 0 else 1
-        return steps
+    def _stop_decoding(self, sequence: Sequence) -> float:
+        """Take a sequence out of the batch, and return its length."""
+        del self.decoding[sequence.request_id]
+        self.kv_cache.stop_growing(sequence)
+        sequence.fills_window_at = None
+        length = sequence.length_at(self.decode_clock, self.accept_length)
+        self.num_context_tokens -= length
+        self._release(sequence, length)
+        return length
+
+    def _release(self, sequence: Sequence, length: float) -> None:
+        """Free a running sequence's place and its cache."""
+        self.num_running -= 1
+        if self.num_running:
+            self.kv_cache.free(sequence, length)
+        else:
+            self.kv_cache.clear()
+            self.num_context_tokens = 0.0

@@ -3,66 +3,98 @@
 import functools
 import math
 from bisect import bisect_right
-from itertools import accumulate, pairwise
+from itertools import pairwise
+from typing import NamedTuple
 
 from tokroof.core.replica import Replica
 from tokroof.core.step import step
 
-_KNOTS_A_DOUBLING = 4
+_KNOTS_PER_DOUBLING = 4
 _FIRST_DOUBLING_TOKENS = 256
-_CONTEXT_BITS = 7  # of the mean context beside a prompt: within 0.8%
+_CONTEXT_BITS = 7  # a mixed step's mean context is rounded to these, which is within 0.8%
+_MAX_CURVES = 8192
+_MAX_PREFILL_STEPS = 65536
 
 
-def _rounded(context: float) -> float:
-    shift = max(int(context).bit_length() - _CONTEXT_BITS, 0)
-    return round(context / (1 << shift)) << shift
+class _Curve(NamedTuple):
+    """A decode step's time against the context, for one batch size. Each has a value a knot."""
+
+    areas: list[float]  # under the curve, up to the knot
+    steps_s: list[float]
+    half_slopes: list[float]  # from the knot to the next
+
+
+def _rounded(context_len: float) -> float:
+    """Round a context, so that nearly equal steps share one remembered time."""
+    shift = max(int(context_len).bit_length() - _CONTEXT_BITS, 0)
+    return round(context_len / (1 << shift)) << shift
 
 
 class StepTimes:
-    """A decode step's time is taken as linear in the context between knots, and integrated."""
+    """The times of one replica's steps.
 
-    def __init__(self, m: Replica, longest_tokens: float) -> None:
-        self._m, self._gain = m, m.accept_length
-        doublings = math.log2(1 + (longest_tokens + self._gain) / _FIRST_DOUBLING_TOKENS)
+    A decode step's time is computed at a few context lengths, the knots, and taken as linear
+    between them. The time of a run of steps is then an area under that curve.
+    """
+
+    def __init__(self, replica: Replica, longest_tokens: float) -> None:
+        self._replica = replica
+        self._accept_length = replica.accept_length
+        doublings = math.log2(1 + (longest_tokens + self._accept_length) / _FIRST_DOUBLING_TOKENS)
         self._knots = [
-            _FIRST_DOUBLING_TOKENS * (2 ** (i / _KNOTS_A_DOUBLING) - 1)
-            for i in range(int(doublings * _KNOTS_A_DOUBLING) + 2)
+            _FIRST_DOUBLING_TOKENS * (2 ** (index / _KNOTS_PER_DOUBLING) - 1)
+            for index in range(int(doublings * _KNOTS_PER_DOUBLING) + 2)
         ]
-        self._curve = functools.lru_cache(maxsize=8192)(self._tabulate)
-        self._mixed_s = functools.lru_cache(maxsize=65536)(lambda *work: step(m, *work).seconds)
+        self._curve = functools.lru_cache(_MAX_CURVES)(self._tabulate)
+        self._step_s = functools.lru_cache(_MAX_PREFILL_STEPS)(
+            lambda *batch: step(replica, *batch).seconds
+        )
 
-    def _tabulate(self, decodes: int) -> tuple[list[float], list[float], list[float]]:
-        """At each knot: the area so far, the step's time, and half of its slope."""
-        times = [step(self._m, decodes, knot).seconds for knot in self._knots]
-        pieces = list(zip(pairwise(self._knots), pairwise(times), strict=True))
-        areas = accumulate(((b - a) * (s + t) / 2 for (a, b), (s, t) in pieces[:-1]), initial=0.0)
-        return list(areas), times, [(t - s) / (b - a) / 2 for (a, b), (s, t) in pieces]
+    def decode_s(self, num_decodes: int, context_len: float, num_steps: int) -> float:
+        """The time of a run of decode steps, the first of them at this mean context."""
+        curve, accept_length = self._curve(num_decodes), self._accept_length
+        start = context_len - accept_length / 2
+        end = start + num_steps * accept_length
+        return (self._area(curve, end) - self._area(curve, start)) / accept_length
 
-    def _area(self, decodes: int, context: float) -> float:
-        areas, times, slopes = self._curve(decodes)
-        i = bisect_right(self._knots, context, 1, len(areas)) - 1
-        past = context - self._knots[i]
-        return areas[i] + past * (times[i] + past * slopes[i])
+    def decode_steps(self, num_decodes: int, context_len: float, seconds: float) -> float:
+        """The decode steps that take this long: the inverse of `decode_s`."""
+        curve, accept_length = self._curve(num_decodes), self._accept_length
+        start = context_len - accept_length / 2
+        area = self._area(curve, start) + seconds * accept_length
+        index = bisect_right(curve.areas, area, 1) - 1
+        # Solve half_slope * past_knot**2 + step_s * past_knot = area_left, even for a slope of 0.
+        area_left = area - curve.areas[index]
+        step_s, half_slope = curve.steps_s[index], curve.half_slopes[index]
+        root = math.sqrt(step_s * step_s + 4 * half_slope * area_left)
+        past_knot = 2 * area_left / (step_s + root)
+        return (self._knots[index] + past_knot - start) / accept_length
 
-    def decode_s(self, decodes: int, context: float, steps: int) -> float:
-        """The time of `steps` decode steps, the first at this mean context."""
-        gain = self._gain
-        low = context - gain / 2
-        return (self._area(decodes, low + steps * gain) - self._area(decodes, low)) / gain
-
-    def decode_steps(self, decodes: int, context: float, seconds: float) -> float:
-        """The inverse of `decode_s`."""
-        areas, times, slopes = self._curve(decodes)
-        low = context - self._gain / 2
-        area = self._area(decodes, low) + seconds * self._gain
-        i = bisect_right(areas, area, 1) - 1
-        rest, time_s = area - areas[i], times[i]
-        past = 2 * rest / (time_s + math.sqrt(time_s * time_s + 4 * slopes[i] * rest))
-        return (self._knots[i] + past - low) / self._gain
-
-    def prompt_s(
-        self, decodes: int, context: float, tokens: int, prompts: int, position: float
+    def prefill_s(
+        self,
+        num_decodes: int,
+        context_len: float,
+        *,
+        num_tokens: int,
+        num_prompts: int,
+        position: float,
     ) -> float:
-        """One step with `tokens` of so many prompts, at this mean position, beside decodes."""
-        half = tokens / prompts / 2
-        return self._mixed_s(decodes, _rounded(context), tokens, position - half, position + half)
+        """One step of some decodes and some prompt tokens, whose mean position is given."""
+        half_chunk = num_tokens / num_prompts / 2
+        start, end = position - half_chunk, position + half_chunk
+        return self._step_s(num_decodes, _rounded(context_len), num_tokens, start, end)
+
+    def _tabulate(self, num_decodes: int) -> _Curve:
+        steps_s = [step(self._replica, num_decodes, knot).seconds for knot in self._knots]
+        areas, half_slopes, area = [], [], 0.0
+        for (start, start_s), (end, end_s) in pairwise(zip(self._knots, steps_s, strict=True)):
+            areas.append(area)
+            half_slopes.append((end_s - start_s) / (end - start) / 2)
+            area += (end - start) * (start_s + end_s) / 2
+        return _Curve(areas, steps_s, half_slopes)
+
+    def _area(self, curve: _Curve, context_len: float) -> float:
+        areas, steps_s, half_slopes = curve
+        index = bisect_right(self._knots, context_len, 1, len(areas)) - 1
+        past_knot = context_len - self._knots[index]
+        return areas[index] + past_knot * (steps_s[index] + past_knot * half_slopes[index])
