@@ -1,5 +1,6 @@
 """Requests played against replicas behind least-loaded routing, in order of time."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -153,9 +154,12 @@ def play(
 
 def _sequences(requests: Requests) -> Iterator[Sequence]:
     """A sequence for each request. They are made one at a time, to save memory."""
-    prompt = requests.cached + requests.prefill
-    # A memoryview yields Python's own ints, whose arithmetic is much faster than NumPy's.
-    return map(Sequence, itertools.count(), requests.cached.data, prompt.data, requests.total.data)
+    # Python's ints are faster than NumPy's, and sharing equal ones keeps a long queue small.
+    shared_int = functools.cache(int)
+    cached = map(shared_int, requests.cached.data)
+    prompt = map(shared_int, (requests.cached + requests.prefill).data)
+    total = map(shared_int, requests.total.data)
+    return map(Sequence, itertools.count(), cached, prompt, total)
 
 
 def _front_end_times(replica: Replica, config: SchedulerConfig, requests: Requests) -> Times:
