@@ -10,20 +10,23 @@ import math
 import random
 from collections import Counter, defaultdict
 from statistics import fmean, median
+from typing import NamedTuple
 
 import numpy as np
 
+from tokroof.analysis.calibration.calibrate import fit_profile
 from tokroof.analysis.calibration.factors import Predictor, fit, log_measured
-from tokroof.analysis.calibration.fitting import fit_profile
 from tokroof.analysis.diagnosis.judge import diagnose
 from tokroof.analysis.diagnosis.verdict import check
 from tokroof.analysis.observed import Observation, Observed
 from tokroof.analysis.simulate import simulate
 from tokroof.benchmark.measurements import Point, gather
 from tokroof.core.predict import predict
+from tokroof.core.specs.device import Device
 from tokroof.core.specs.load import Load
 from tokroof.core.specs.profile import METRICS
 from tokroof.core.specs.setup import Setup
+from tokroof.engines.registry import PLAIN_PYTORCH, USUAL_SERVER
 from tokroof.engines.resolve import deploy
 from tokroof.errors import InputError
 from tokroof.fitting import table
@@ -34,16 +37,28 @@ from tokroof.inputs.hardware.catalog import load_device
 MODELS = ("qwen3-4b", "llama-2-7b", "llama-3.1-8b", "qwen3-32b", "qwen3-30b-a3b", "llama-3.1-70b")
 GPUS = ("h100-sxm", "a100-sxm-80gb", "l40s", "l4", "rtx-4090", "rtx-3090", "mi300x")
 FAULTS = (
-    "eager", "transformers", "cpu_offload", "full_cache", "batch_limit", "slow_link",
-    "slow_format", "pcie_card", "throttled",
-)  # fmt: skip
+    "eager",
+    "transformers",
+    "cpu_offload",
+    "full_cache",
+    "batch_limit",
+    "slow_link",
+    "slow_format",
+    "pcie_card",
+    "throttled",
+)
 NOISE = 0.1  # the standard deviation of each figure, in natural log
 NOTICEABLE = 1.5  # a planted fault makes TPOT or throughput at least this much worse somewhere
 SWEEP_POINTS = 8
 
 
+class Server(NamedTuple):
+    gpu: Device
+    setup: Setup
+
+
 def plant(fault, rng):
-    """A model, the GPU and set-up that its owner describes, and those that really run."""
+    """A model, the server that its owner describes, and the server that really runs."""
     model, gpu = rng.choice(MODELS), load_device(rng.choice(GPUS))
     weights = rng.choice(["awq", "fp8"] if fault == "slow_format" else [None, None, "fp8", "awq"])
     said = Setup(
@@ -53,7 +68,7 @@ def plant(fault, rng):
     if fault == "eager":
         changes = {"eager": True}
     elif fault == "transformers":
-        said, changes = Setup(), {"engine": "transformers"}
+        said, changes = Setup(), {"engine": PLAIN_PYTORCH}
     elif fault == "cpu_offload":
         said = Setup(weights=rng.choice(["Q4_K_M", "Q8_0"]))
         changes = {"cpu_layers": rng.randint(1, 30)}
@@ -76,7 +91,7 @@ def plant(fault, rng):
         rates = "bandwidth_bytes_s", "half_flops", "fp32_flops", "fp8_flops"
         slower = {name: share * rate for name in rates if (rate := getattr(gpu, name))}
         real_gpu = dataclasses.replace(gpu, **slower)
-    return model, (gpu, said), (real_gpu, dataclasses.replace(said, **changes))
+    return model, Server(gpu, said), Server(real_gpu, dataclasses.replace(said, **changes))
 
 
 def _is_noticeable(model, said, real, loads):
@@ -84,7 +99,7 @@ def _is_noticeable(model, said, real, loads):
         pairs = [
             [predict(deploy(model, *server), load) for server in (said, real)] for load in loads
         ]
-        return all(e.fits for pair in pairs for e in pair) and any(
+        return all(estimate.fits for pair in pairs for estimate in pair) and any(
             max(bad.tpot_ms / good.tpot_ms, good.total_tok_s / bad.total_tok_s) >= NOTICEABLE
             for good, bad in pairs
         )
@@ -105,15 +120,18 @@ def planted_case(fault, typed, rng):
             break
     points = []
     for load in loads:
-        run = simulate(model, real[0], load, real[1])
+        run = simulate(model, real.gpu, load, real.setup)
         means = run.ttft_ms.mean, run.tpot_ms.mean, run.total_tok_s
-        noisy = {m: x * math.exp(rng.gauss(0, NOISE)) for m, x in zip(METRICS, means, strict=True)}
+        noisy = {
+            metric: mean * math.exp(rng.gauss(0, NOISE))
+            for metric, mean in zip(METRICS, means, strict=True)
+        }
         lengths = {"input_tokens": prompt, "output_tokens": reply}
         points.append(Point(**lengths, users=load.users, requests=load.requests, **noisy))
     if not typed:
-        return diagnose(model, said[0], None, said[1], results=gather("simulate", points, ()))
+        return diagnose(model, said.gpu, None, said.setup, results=gather("simulate", points, ()))
     tok_s = points[0].total_tok_s if levels[0] > 1 else 1e3 / points[0].tpot_ms
-    return diagnose(model, said[0], loads[0], said[1], tok_s=tok_s)
+    return diagnose(model, said.gpu, loads[0], said.setup, tok_s=tok_s)
 
 
 def top_two_shares(typed, cases, seed=0):
@@ -147,13 +165,20 @@ def read_samples(tables, configs):
 def observation(sample):
     measured = sample.measurement.measured
     return Observation(
-        sample.load, {m: measured[c] for c, m in table.METRICS.items() if c in measured}
+        sample.load,
+        {
+            metric: measured[column]
+            for column, metric in table.METRICS.items()
+            if column in measured
+        },
     )
 
 
 def verdicts(samples):
     """How many of the rows with a TPOT or a throughput get each verdict."""
-    return Counter(filter(None, (check(s.deployment, observation(s)).verdict for s in samples)))
+    return Counter(
+        filter(None, (check(sample.deployment, observation(sample)).verdict for sample in samples))
+    )
 
 
 def sweeps(samples):
@@ -163,33 +188,39 @@ def sweeps(samples):
     """
 
     def size(sample):
-        e = predict(sample.deployment, sample.load)
-        return round(e.running + e.queued, 6), sample.load.total_tokens
+        estimate = predict(sample.deployment, sample.load)
+        return round(estimate.running + estimate.queued, 6), sample.load.total_tokens
 
     groups = defaultdict(list)
-    for s in samples:
-        d = s.deployment
-        software = d.engine.name, d.setup.engine_version, d.backend, d.weights.name, d.cache.name
-        groups[*s.group, *software, d.layout].append(s)
+    for sample in samples:
+        deployment = sample.deployment
+        software = (
+            deployment.engine.name,
+            deployment.setup.engine_version,
+            deployment.backend,
+            deployment.weights.name,
+            deployment.cache.name,
+        )
+        groups[*sample.group, *software, deployment.layout].append(sample)
     for group in groups.values():
         if len(group) >= SWEEP_POINTS:
             rest = sorted(group, key=size)
             yield [rest.pop(index) for index in (-1, len(group) // 2, 0)], rest
 
 
-def _questions(samples):
-    return [(s.deployment, s.load) for s in samples]
+def _cases(samples):
+    return [(sample.deployment, sample.load) for sample in samples]
 
 
 def _measured(samples):
-    return log_measured([observation(s).measured for s in samples])
+    return log_measured([observation(sample).measured for sample in samples])
 
 
 def sweep_errors(three, rest, constants=None):
     """Relative errors on the rest, before and after: a row of `METRICS` for each point."""
-    logs = fit(Predictor(_questions(three), constants), _measured(three)).logs
-    predictor = Predictor(_questions(rest), constants)
-    return [np.abs(np.expm1(predictor(x) - _measured(rest))) for x in (0 * logs, logs)]
+    logs = fit(Predictor(_cases(three), constants), _measured(three)).logs
+    predictor = Predictor(_cases(rest), constants)
+    return [np.abs(np.expm1(predictor(tried) - _measured(rest))) for tried in (0 * logs, logs)]
 
 
 def covered(three, rest):
@@ -197,31 +228,41 @@ def covered(three, rest):
 
     A calibration has one set-up, so this leaves out the points with other engine limits.
     """
-    d = three[0].deployment
-    if any(s.deployment.setup != d.setup for s in three):
+    deployment = three[0].deployment
+    if any(sample.deployment.setup != deployment.setup for sample in three):
         return
-    seen = Observed(d, tuple(map(observation, three)))
-    profile = fit_profile(seen, [predict(d, s.load) for s in three]).profile
-    calibrated = deploy(d.model, d.device, dataclasses.replace(d.setup, profile=profile))
-    for s in (s for s in rest if s.deployment.setup == d.setup):
-        e = predict(calibrated, s.load)
-        for metric, value in observation(s).measured.items():
-            low, high = e.ranges[metric]
-            yield metric, profile.covers(s.load, e.running + e.queued), low <= value <= high
+    seen = Observed(deployment, tuple(map(observation, three)))
+    profile = fit_profile(seen, [predict(deployment, sample.load) for sample in three]).profile
+    calibrated = deploy(
+        deployment.model, deployment.device, dataclasses.replace(deployment.setup, profile=profile)
+    )
+    for sample in (sample for sample in rest if sample.deployment.setup == deployment.setup):
+        estimate = predict(calibrated, sample.load)
+        for metric, value in observation(sample).measured.items():
+            low, high = estimate.ranges[metric]
+            yield (
+                metric,
+                profile.covers(sample.load, estimate.running + estimate.queued),
+                low <= value <= high,
+            )
 
 
 def constants_without(samples, sources):
     """For each source, the speed constants fitted to all the others."""
     problem, names = SpeedFit(samples), [constant.name for constant in all_constants()]
     for source in sources:
-        logs = problem.solve(np.array([s.source != source for s in samples]))
+        logs = problem.solve(np.array([sample.source != source for sample in samples]))
         yield source, dict(zip(names, np.exp(logs).tolist(), strict=True))
 
 
 def medians(errors):
     """By metric, over every point of these sweeps."""
     columns = (column[~np.isnan(column)] for column in np.vstack(errors).T)
-    return {m: median(c) for m, c in zip(METRICS, columns, strict=True) if c.size}
+    return {
+        metric: median(column)
+        for metric, column in zip(METRICS, columns, strict=True)
+        if column.size
+    }
 
 
 def _show(title, shares):
@@ -247,12 +288,12 @@ def main():
         _show(f"  {title}", {"all": fmean(shares.values()), "specific": specific(shares), **shares})
 
     samples = read_samples(options.tables, options.configs)
-    vllm = [s for s in samples if s.deployment.engine.name == "vllm"]
+    vllm = [sample for sample in samples if sample.deployment.engine.name == USUAL_SERVER]
     for title, rows in (("vLLM", vllm), ("all", samples)):
         counts = verdicts(rows)
         _show(
             f"Verdicts on {title} rows ({counts.total()})",
-            {k: n / counts.total() for k, n in counts.items()},
+            {verdict: count / counts.total() for verdict, count in counts.items()},
         )
     print(f"  called impossible: {counts['impossible']}")
 

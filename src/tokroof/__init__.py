@@ -13,7 +13,7 @@ _EXPORTS = {
     "benchmark.record": ("BenchResult",),
     "benchmark.results": ("read_results",),
     "benchmark.run": ("bench",),
-    "analysis.calibration.fitting": ("Calibration", "calibrate"),
+    "analysis.calibration.calibrate": ("Calibration", "calibrate"),
     "analysis.compare": ("Comparison", "compare"),
     "core.specs.setup": ("Setup",),
     "analysis.describe": ("describe_model", "list_models"),
@@ -53,8 +53,8 @@ def _notebook_table(result: _Displayed) -> str:
 _Displayed.to_html = _notebook_table
 
 if TYPE_CHECKING:
-    from tokroof.analysis.calibration.fitting import Calibration as Calibration
-    from tokroof.analysis.calibration.fitting import calibrate as calibrate
+    from tokroof.analysis.calibration.calibrate import Calibration as Calibration
+    from tokroof.analysis.calibration.calibrate import calibrate as calibrate
     from tokroof.analysis.compare import Comparison as Comparison
     from tokroof.analysis.compare import compare as compare
     from tokroof.analysis.describe import describe_model as describe_model

@@ -8,8 +8,8 @@ import shlex
 import pytest
 from measured import checks, point, results, vllm_text
 
+from tokroof.analysis.calibration.calibrate import calibrate
 from tokroof.analysis.calibration.factors import GROUPS
-from tokroof.analysis.calibration.fitting import calibrate
 from tokroof.analysis.estimate import estimate
 from tokroof.benchmark.measurements import Point
 from tokroof.core.specs.load import Load
@@ -56,7 +56,9 @@ def test_ranges_narrow_with_more_loads_and_not_with_one_or_its_repeats():
     )
     for lone in (one, repeats):
         assert lone.error_after == {}
-        assert all(lone.ranges_after[m] >= lone.ranges_before[m] - 1e-3 for m in METRICS)
+        assert all(
+            lone.ranges_after[metric] >= lone.ranges_before[metric] - 1e-3 for metric in METRICS
+        )
     assert one.ranges_after["tpot_ms"] > three.ranges_after["tpot_ms"]
     assert three.ranges_after["tpot_ms"] > seven.ranges_after["tpot_ms"] >= 1.03
     assert seven.error_after["tpot_ms"] < seven.error_before["tpot_ms"] / 4
@@ -65,7 +67,7 @@ def test_ranges_narrow_with_more_loads_and_not_with_one_or_its_repeats():
 def test_a_left_out_point_has_no_say_in_its_own_prediction():
     *others, last = _odd_server(1, 8, 64).points
     wild = dataclasses.replace(last, tpot_ms=3 * last.tpot_ms)
-    tame, changed = (calibrate(*SERVER, results(*others, p)).points[-1] for p in (last, wild))
+    tame, changed = (calibrate(*SERVER, results(*others, each)).points[-1] for each in (last, wild))
     assert tame.left_out == changed.left_out
 
 
@@ -80,8 +82,8 @@ def test_an_engine_twenty_times_slower_than_expected_is_learnt():
     cpu, setup = ("smollm2-135m", "cpu-ryzen-3700x"), Setup(weights="q8_0")
     levels = (point(*cpu, users, setup, slower=20, lengths=(64, 16)) for users in (1, 2, 4))
     result = calibrate(*cpu, results(*levels), None, setup)
-    for p in result.points:
-        assert all(0.85 < p.after[metric] / p.measured[metric] < 1.15 for metric in METRICS)
+    for each in result.points:
+        assert all(0.85 < each.after[metric] / each.measured[metric] < 1.15 for metric in METRICS)
     assert "20.0 times slower" in result.warnings[0]
 
 
@@ -125,7 +127,7 @@ def test_any_figures_give_a_usable_profile_or_a_refusal(tmp_path):
                 input_tokens=rng.choice([1, 512, 3e4]),
                 output_tokens=rng.choice([1, 2, 256]),
                 **{rng.choice(["users", "rate", "batch"]): rng.choice([1, 16, 5000])},
-                **{m: 10 ** rng.uniform(-5, 11) for m in METRICS if rng.random() < 0.8},
+                **{metric: 10 ** rng.uniform(-5, 11) for metric in METRICS if rng.random() < 0.8},
             )
             for _ in range(rng.randint(1, 3))
         ]

@@ -110,7 +110,7 @@ def test_pasted_vllm_output_shows_its_batch_limit(cli, monkeypatch, encoding):
     levels = (point(*SERVER, users, Setup(max_seqs=4)) for users in (1, 32))
     _paste(monkeypatch, "".join(map(vllm_text, levels)), encoding)
     found = cli(*COMMAND, "--results", "-", "--json").json
-    assert [p["verdict"] for p in found["points"]] == ["normal", "slow"]
+    assert [checked["verdict"] for checked in found["points"]] == ["normal", "slow"]
     assert (found["verdict"], found["point"], found["speed"]) == ("slow", 1, "total_tok_s")
     causes = {cause["name"]: cause for cause in found["causes"][:2]}
     assert causes["batch_limit"]["detail"] == "4 requests at once"
@@ -151,9 +151,11 @@ def test_what_the_file_says_is_used_and_stated_and_flags_override_it():
     file = results(dataclasses.replace(point(*SERVER, 1), setup=said))
     result = diagnose(*SERVER, results=file)
     assert "From the results: --engine sglang --weights fp8." in result.notes
-    assert all(any(word in w for w in result.warnings) for word in ("nonsense", "H100 PCIe"))
-    e = diagnose(*SERVER, None, Setup(weights="awq"), results=file).estimate
-    assert (e.engine, e.weights) == ("sglang", "awq")
+    assert all(
+        any(word in warning for warning in result.warnings) for word in ("nonsense", "H100 PCIe")
+    )
+    described = diagnose(*SERVER, None, Setup(weights="awq"), results=file).estimate
+    assert (described.engine, described.weights) == ("sglang", "awq")
 
 
 def test_flags_choose_among_a_files_set_ups(shared):
@@ -174,9 +176,14 @@ def test_llama_bench_must_be_of_this_model_and_have_used_the_gpu(cli, shared):
 
 @pytest.mark.parametrize(
     ("flags", "words"),
-    [("", "--tok-s"), ("--tok-s 0", "--tok-s"), ("--tok-s fast", "--tok-s"),
-     ("--results absent.json", "absent.json"), ("--results -", "no benchmark result")],
-)  # fmt: skip
+    [
+        ("", "--tok-s"),
+        ("--tok-s 0", "--tok-s"),
+        ("--tok-s fast", "--tok-s"),
+        ("--results absent.json", "absent.json"),
+        ("--results -", "no benchmark result"),
+    ],
+)
 def test_bad_input_is_refused(cli, monkeypatch, flags, words):
     _paste(monkeypatch, "")
     cli(*COMMAND, *flags.split()).refused(words)
@@ -192,7 +199,7 @@ def test_any_figures_give_an_answer_or_a_refusal():
             output_tokens=rng.choice([1, 2, 256]),
             requests=rng.choice([None, 1, 100]),
             **{rng.choice(["users", "rate", "batch"]): rng.choice([1, 16, 5000])},
-            **{m: 10 ** rng.uniform(-1, 5) for m in checks.METRICS if rng.random() < 0.6},
+            **{metric: 10 ** rng.uniform(-1, 5) for metric in checks.METRICS if rng.random() < 0.6},
         )
         setup = Setup(gpu_count=rng.choice([1, 2]), weights=rng.choice([None, "q4_k_m", "awq"]))
         with contextlib.suppress(InputError):
@@ -204,13 +211,17 @@ def test_any_figures_give_an_answer_or_a_refusal():
 
 
 def test_a_planted_fault_is_among_the_top_two_causes():
-    typed, file = (checks.specific(checks.top_two_shares(t, cases=8)) for t in (True, False))
+    typed, file = (
+        checks.specific(checks.top_two_shares(is_typed, cases=8)) for is_typed in (True, False)
+    )
     assert min(file, (typed + file) / 2) >= 0.8
 
 
 def test_few_published_vllm_runs_are_slow_and_no_published_run_is_impossible(shared):
     samples = checks.read_samples(shared / "measurements/scored", shared / "models/configs")
-    vllm = checks.verdicts([s for s in samples if s.deployment.engine.name == "vllm"])
+    vllm = checks.verdicts(
+        [sample for sample in samples if sample.deployment.engine.name == "vllm"]
+    )
     assert vllm["slow"] < 0.15 * vllm.total()
     assert checks.verdicts(samples)["impossible"] == 0
 

@@ -61,12 +61,14 @@ def test_a_higher_speed_narrows_the_format_or_rules_the_model_out():
 def test_estimate_gives_the_same_speed(cli):
     found = cli("fits", "--gpu", "m3-max", "--memory", 36, "--context", "32k", "--json").json
     for fit in found["models"][:5]:
-        e = cli("estimate", *fit["estimate_args"], "--json").json
-        assert (e["user_tok_s"], e["max_context"]) == (fit["user_tok_s"], 32768)
+        estimated = cli("estimate", *fit["estimate_args"], "--json").json
+        assert (estimated["user_tok_s"], estimated["max_context"]) == (fit["user_tok_s"], 32768)
 
 
 def test_the_answer_comes_first_and_the_list_is_short(cli, rtx_3060):
-    short, whole = (cli("fits", "--gpu", "3060", "--context", "32k", *f) for f in ([], ["--all"]))
+    short, whole = (
+        cli("fits", "--gpu", "3060", "--context", "32k", *flags) for flags in ([], ["--all"])
+    )
     assert short.out.splitlines()[1].startswith(f"Largest at 10 tok/s or more: {rtx_3060.largest}")
     assert short.out.count("GiB") <= 12 < len(rtx_3060.models) <= whole.out.count("iB")
 

@@ -46,9 +46,13 @@ def meets(model, gpu, setup, load, target, replicas):
             share = dataclasses.replace(load, rate=load.rate * times / replicas)
         else:
             share = dataclasses.replace(load, users=-(-int(load.users * times) // replicas))
-        e = estimate(model, gpu, share, setup)
-        behind = e.overloaded if load.rate else e.queued
-        if behind or e.ttft_ms > target.ttft_s * 1e3 or e.tpot_ms > target.tpot_s * 1e3:
+        predicted = estimate(model, gpu, share, setup)
+        behind = predicted.overloaded if load.rate else predicted.queued
+        if (
+            behind
+            or predicted.ttft_ms > target.ttft_s * 1e3
+            or predicted.tpot_ms > target.tpot_s * 1e3
+        ):
             return False
     return True
 
@@ -66,7 +70,9 @@ def brute_force(model, load, target, gpu, fixed):
         if not sold or memory.cache_bytes < memory.request_bytes:
             continue
         for replicas in range(1, 65):
-            usd = min(-(-replicas // (p.gpu_count // count)) * p.usd_per_hour for p in sold)
+            usd = min(
+                -(-replicas // (price.gpu_count // count)) * price.usd_per_hour for price in sold
+            )
             if usd < best and meets(model, gpu, setup, load, target, replicas):
                 best = usd
     return best
@@ -78,7 +84,9 @@ def test_each_gpu_gets_the_cost_that_brute_force_finds(seed):
     fixed = Setup(pp=1, max_seqs=256, token_budget=2048, max_context=2048, memory_fraction=0.9)
     result = plan(model, load, target, PlanOptions(gpus=gpus, setup=fixed))
     expected = {gpu: brute_force(model, load, target, gpu, fixed) for gpu in gpus}
-    found = dict.fromkeys(gpus, math.inf) | {o.gpu: o.usd_per_hour for o in result.options}
+    found = dict.fromkeys(gpus, math.inf) | {
+        option.gpu: option.usd_per_hour for option in result.options
+    }
     assert found == pytest.approx(expected)
     assert cost(result) == pytest.approx(min(expected.values()))
     free = dataclasses.replace(fixed, pp=None)
@@ -107,32 +115,41 @@ def test_a_looser_percentile_target_never_costs_more():
 
 def test_options_are_one_a_gpu_cheapest_first_and_within_the_target():
     result = plan("llama-3.1-70b", Load(rate=10), Target(ttft_s=0.5, tpot_s=0.04))
-    costs = [o.usd_per_hour for o in result.options]
+    costs = [option.usd_per_hour for option in result.options]
     assert costs == sorted(costs)
-    assert len({o.gpu for o in result.options}) == len(costs) > 5
-    for o in result.options:
-        assert o.ttft_ms <= 500
-        assert o.tpot_ms <= 40
-        assert o.headroom >= 0.25 - 1e-9
-        assert o.weights in ("bf16", "fp16", "fp8")
-        assert o.usd_per_million_tokens == pytest.approx(o.usd_per_hour / 3600 / 2560 * 1e6)
-    assert sum(c.option for c in result.candidates) == len(costs)
-    for c in result.candidates:
+    assert len({option.gpu for option in result.options}) == len(costs) > 5
+    for option in result.options:
+        assert option.ttft_ms <= 500
+        assert option.tpot_ms <= 40
+        assert option.headroom >= 0.25 - 1e-9
+        assert option.weights in ("bf16", "fp16", "fp8")
+        assert option.usd_per_million_tokens == pytest.approx(
+            option.usd_per_hour / 3600 / 2560 * 1e6
+        )
+    assert sum(candidate.option for candidate in result.candidates) == len(costs)
+    for candidate in result.candidates:
         better = any(
-            other.usd_per_hour < c.usd_per_hour and other.tpot_ms < c.tpot_ms
+            other.usd_per_hour < candidate.usd_per_hour and other.tpot_ms < candidate.tpot_ms
             for other in result.candidates
         )
-        assert not (c.frontier and better)
+        assert not (candidate.frontier and better)
 
 
 @pytest.mark.parametrize("load", [Load(rate=20), Load(users=90)])
 def test_the_target_breaks_just_past_the_stated_load(load):
     target = Target(ttft_s=1, tpot_s=0.03, headroom=0)
-    o = plan("llama-3.1-8b", load, target, PlanOptions(gpus=["l40s"])).options[0]
-    name, past = ("rate", o.max_load * 1.02) if load.rate else ("users", o.max_load + 1)
+    option = plan("llama-3.1-8b", load, target, PlanOptions(gpus=["l40s"])).options[0]
+    name, past = ("rate", option.max_load * 1.02) if load.rate else ("users", option.max_load + 1)
     verdicts = [
-        meets(o.estimate.model, o.gpu, o.estimate.deployment.setup, at, target, o.replicas)
-        for at in (Load(**{name: o.max_load}), Load(**{name: past}))
+        meets(
+            option.estimate.model,
+            option.gpu,
+            option.estimate.deployment.setup,
+            at,
+            target,
+            option.replicas,
+        )
+        for at in (Load(**{name: option.max_load}), Load(**{name: past}))
     ]
     assert verdicts == [True, False]
 
@@ -141,9 +158,9 @@ def test_instances_are_paid_for_whole_and_replicas_are_packed_into_them(tmp_path
     setup = Setup(prices=own_prices(tmp_path, "h100-sxm,4,10,mine"), gpu_count=1, max_seqs=10)
     options, target = PlanOptions(gpus=["h100"], setup=setup), Target(tpot_s=1, headroom=0)
     for users, replicas, usd, idle in ((10, 1, 10, 3), (40, 4, 10, 0), (41, 5, 20, 3)):
-        o = plan("llama-3.1-8b", Load(users=users), target, options).options[0]
-        assert (o.replicas, o.usd_per_hour, o.idle_gpus) == (replicas, usd, idle)
-        assert o.usd_per_month == usd * 730
+        option = plan("llama-3.1-8b", Load(users=users), target, options).options[0]
+        assert (option.replicas, option.usd_per_hour, option.idle_gpus) == (replicas, usd, idle)
+        assert option.usd_per_month == usd * 730
 
 
 def test_a_replica_spans_instances_only_when_none_holds_the_model(tmp_path):
@@ -152,15 +169,15 @@ def test_a_replica_spans_instances_only_when_none_holds_the_model(tmp_path):
         return PlanOptions(gpus=["h100"], formats=["bf16"], setup=Setup(prices=prices))
 
     assert not plan("llama-3.1-70b", None, CHAT, options(1)).options
-    o = plan("llama-3.1-405b", None, Target(tpot_s=1), options(8)).options[0]
-    assert (o.gpu_count, o.instances, o.usd_per_hour) == (16, 2, 32)
-    assert "spans 2 machines" in o.launch_notes[0]
+    option = plan("llama-3.1-405b", None, Target(tpot_s=1), options(8)).options[0]
+    assert (option.gpu_count, option.instances, option.usd_per_hour) == (16, 2, 32)
+    assert "spans 2 machines" in option.launch_notes[0]
 
 
 def test_of_equal_costs_the_checkpoint_on_one_gpu_with_default_limits_wins():
-    o = plan("llama-3.1-8b", Load(users=4), CHAT, PlanOptions(gpus=["h100"])).options[0]
-    assert o.estimate.deployment.setup == Setup(max_context=4096)
-    assert o.quality_changes == ()
+    option = plan("llama-3.1-8b", Load(users=4), CHAT, PlanOptions(gpus=["h100"])).options[0]
+    assert option.estimate.deployment.setup == Setup(max_context=4096)
+    assert option.quality_changes == ()
 
 
 def test_four_bits_need_permission_and_the_saving_is_stated():
@@ -176,16 +193,21 @@ def test_four_bits_need_permission_and_the_saving_is_stated():
 
 def test_sixteen_bit_formats_alone_keep_the_cache_at_sixteen_bits():
     result = plan("llama-3.1-8b", Load(users=200), CHAT, PlanOptions(formats=["BF16"]))
-    assert {o.quality_changes for o in result.options} == {()}
+    assert {option.quality_changes for option in result.options} == {()}
 
 
 def test_filters_and_fixed_flags_hold_in_every_option():
     setup = Setup(engine="sglang", kv_dtype="fp8", max_context=16384, draft="llama-3.2-1b")
     options = PlanOptions(providers=["AWS"], classes=["datacenter"], budget=30, setup=setup)
     found = plan("llama-3.1-8b", Load(rate=2), CHAT, options).options
-    facts = {(o.provider, o.engine, o.kv_dtype, o.max_context, o.spot) for o in found}
+    facts = {
+        (option.provider, option.engine, option.kv_dtype, option.max_context, option.spot)
+        for option in found
+    }
     assert facts == {("aws", "sglang", "fp8", 16384, False)}
-    assert all(o.usd_per_hour <= 30 and "speculative decoding" in o.unchecked for o in found)
+    assert all(
+        option.usd_per_hour <= 30 and "speculative decoding" in option.unchecked for option in found
+    )
 
 
 def test_spot_instances_are_taken_only_when_allowed():
@@ -209,18 +231,18 @@ def test_prefix_hits_lower_the_cost_of_long_prompts():
 def test_owned_cost_is_the_price_spread_over_its_use_plus_power():
     own = Ownership(years=2, utilisation=0.25, usd_per_kwh=0.3, host_usd=400)
     own = dataclasses.replace(own, purchase_usd={"4090": 1790})
-    o = plan("llama-3.1-8b", None, CHAT, PlanOptions(gpus=["4090"], buy=own)).options[0]
+    option = plan("llama-3.1-8b", None, CHAT, PlanOptions(gpus=["4090"], buy=own)).options[0]
     # $2,190 over 4,380 hours of use, and 450 W at $0.30.
-    assert (o.purchase_usd, o.usd_per_hour) == (2190, pytest.approx(0.5 + 0.135))
-    assert o.usd_per_month == pytest.approx(2190 / 24 + 0.135 * 730 / 4)
+    assert (option.purchase_usd, option.usd_per_hour) == (2190, pytest.approx(0.5 + 0.135))
+    assert option.usd_per_month == pytest.approx(2190 / 24 + 0.135 * 730 / 4)
 
 
 def test_buying_stays_within_the_budget_and_takes_the_smallest_mac_that_serves():
     options = PlanOptions(buy=Ownership(), budget=3000, formats=["Q4_K_M"])
     found = plan("llama-3.1-8b", None, Target(tpot_s=0.1), options).options
-    assert max(o.purchase_usd for o in found) <= 3000
-    assert {"consumer", "unified"} <= {o.gpu_class for o in found}
-    assert next(o.memory_gb for o in found if o.gpu == "m4-pro-20c") == 24
+    assert max(option.purchase_usd for option in found) <= 3000
+    assert {"consumer", "unified"} <= {option.gpu_class for option in found}
+    assert next(option.memory_gb for option in found if option.gpu == "m4-pro-20c") == 24
 
 
 def test_break_even_is_the_month_over_the_api_price():
@@ -238,26 +260,28 @@ def test_break_even_is_the_month_over_the_api_price():
 def test_an_unchecked_layout_of_the_searchs_own_holds_at_the_slow_end():
     found = plan("llama-3.1-70b", Load(rate=5), Target(tpot_s=0.12)).options
     assert all(
-        o.holds_at_worst and o.unchecked for o in found if o.pp > 1 and o.tp == o.gpu_count / 2
+        option.holds_at_worst and option.unchecked
+        for option in found
+        if option.pp > 1 and option.tp == option.gpu_count / 2
     )
-    assert any(o.gpu_count > 1 for o in found)
+    assert any(option.gpu_count > 1 for option in found)
 
 
 def test_a_percentile_plan_holds_in_an_independent_simulation():
     target = Target(ttft_s=0.3, tpot_s=0.02, percentile=99)
     options = PlanOptions(gpus=["h100"], formats=["bf16"])
     result = plan("llama-3.1-8b", Load(rate=60), target, options)
-    o, by_means = result.options[0], dataclasses.replace(target, percentile=None)
+    option, by_means = result.options[0], dataclasses.replace(target, percentile=None)
     run = simulate(
         "llama-3.1-8b",
         "h100",
         Load(rate=60, requests=6000),
-        o.estimate.deployment.setup,
-        options=SimulateOptions(replicas=o.replicas, lengths="uniform", seed=7),
+        option.estimate.deployment.setup,
+        options=SimulateOptions(replicas=option.replicas, lengths="uniform", seed=7),
     )
     assert run.ttft_ms.p99 <= 300
     assert run.tpot_ms.p99 <= 20
-    assert o.simulated.ttft_ms > o.ttft_ms
+    assert option.simulated.ttft_ms > option.ttft_ms
     assert cost(result) >= cost(plan("llama-3.1-8b", Load(rate=60), by_means, options))
 
 
@@ -267,12 +291,12 @@ def test_a_trace_is_planned_for_its_rush_hour_and_counts_what_is_too_long(tmp_pa
     rows = [f"{time},{9000 if time == 5 else 300},50" for time in times]
     path.write_text("\n".join(["arrival_s,input_tokens,output_tokens", *rows]))
     result = plan("llama-3-8b", path, CHAT, PlanOptions(gpus=["l40s"], formats=["bf16"]))
-    o = result.options[0]
+    option = result.options[0]
     assert result.load.rate == pytest.approx(50)
     assert "1 of 5,500 requests are over 8,192 tokens" in result.warnings[0]
-    replay = SimulateOptions(replicas=o.replicas)
+    replay = SimulateOptions(replicas=option.replicas)
     run = simulate(
-        "llama-3-8b", o.gpu, read_trace(path), o.estimate.deployment.setup, options=replay
+        "llama-3-8b", option.gpu, read_trace(path), option.estimate.deployment.setup, options=replay
     )
     assert run.ttft_ms.mean <= 1000
     assert not run.overloaded
@@ -280,5 +304,5 @@ def test_a_trace_is_planned_for_its_rush_hour_and_counts_what_is_too_long(tmp_pa
 
 @pytest.mark.parametrize("load", [Load(batch=8), Load(users=2, requests=10)])
 def test_a_finite_run_is_no_load_to_plan_for(load):
-    with pytest.raises(InputError, match="lasting traffic"):
+    with pytest.raises(InputError, match="continuous traffic"):
         plan("llama-3.1-8b", load)

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tokroof.analysis.estimate import REAL_TIME_TOK_S, check_users, estimate, with_users
 from tokroof.analysis.gaps import split_gap
@@ -101,16 +102,16 @@ def compare(
 
 def _labels(firsts: list[Estimate]) -> list[str]:
     """Each side named by what sets it apart."""
-    names = [e.deployment.device.name.removeprefix("GeForce ") for e in firsts]
+    names = [first.deployment.device.name.removeprefix("GeForce ") for first in firsts]
     features = [
         [
-            f"{e.gpu_count} x {name}" if e.gpu_count > 1 else name
-            for e, name in zip(firsts, names, strict=True)
+            f"{first.gpu_count} x {name}" if first.gpu_count > 1 else name
+            for first, name in zip(firsts, names, strict=True)
         ],
-        [e.deployment.engine.title for e in firsts],
-        [e.weights for e in firsts],
-        [f"{e.kv_dtype} cache" for e in firsts],
-        [f"{e.deployment.device.memory_gb:g} GB" for e in firsts],
+        [first.deployment.engine.title for first in firsts],
+        [first.weights for first in firsts],
+        [f"{first.kv_dtype} cache" for first in firsts],
+        [f"{first.deployment.device.memory_gb:g} GB" for first in firsts],
         [f"({number})" for number in range(1, len(firsts) + 1)],
     ]
     labels = features[0] if len(set(features[0])) > 1 else [""] * len(firsts)
@@ -134,30 +135,39 @@ def _real_time_users(deployment: Deployment, load: Load, least_tok_s: float) -> 
     return low
 
 
+class _End(NamedTuple):
+    """One end of a gap: a side at one number of users."""
+
+    label: str
+    point: Estimate
+
+
 def _gaps(sides: Sequence[Side], load: Load) -> tuple[Gap, ...]:
-    alone = [
-        (side, predict(side.points[0].deployment, with_users(load, 1)))
+    ends = [
+        (
+            _End(side.label, predict(side.points[0].deployment, with_users(load, 1))),
+            _End(side.label, side.points[-1]),
+        )
         for side in sides
         if side.fits
     ]
-    alone.sort(key=lambda pair: pair[1].total_tok_s or 0)
+    ends.sort(key=lambda pair: _total_tok_s(pair[0]))
     gaps = []
-    for side, single in alone[1:]:
-        slowest, slow_single = alone[0]
-        slow, fast = (slowest.label, slow_single), (side.label, single)
-        gaps.append(_gap("Like for like, 1 user", slow, fast))
-        if (most := side.points[-1].users or 1) > 1:
-            slow_busy, fast_busy = (
-                (slowest.label, slowest.points[-1]),
-                (side.label, side.points[-1]),
-            )
-            gaps.append(_gap(f"Like for like, {plural(most, 'user')}", slow_busy, fast_busy))
-            gaps.append(_gap(f"Headline, 1 user against {most:,}", slow, fast_busy))
+    for alone, busy in ends[1:]:
+        slowest_alone, slowest_busy = ends[0]
+        gaps.append(_gap("Like for like, 1 user", slowest_alone, alone))
+        if (most := busy.point.users or 1) > 1:
+            gaps.append(_gap(f"Like for like, {plural(most, 'user')}", slowest_busy, busy))
+            gaps.append(_gap(f"Headline, 1 user against {most:,}", slowest_alone, busy))
     return tuple(gaps)
 
 
-def _gap(kind: str, *ends: tuple[str, Estimate]) -> Gap:
-    (slower, slow), (faster, fast) = sorted(ends, key=lambda end: end[1].total_tok_s or 0)
+def _total_tok_s(end: _End) -> float:
+    return end.point.total_tok_s or 0
+
+
+def _gap(kind: str, *ends: _End) -> Gap:
+    (slower, slow), (faster, fast) = sorted(ends, key=_total_tok_s)
     slow_tok_s, fast_tok_s = slow.total_tok_s or 1, fast.total_tok_s or 1
     return Gap(
         title=f"{kind}: {faster} over {slower}",

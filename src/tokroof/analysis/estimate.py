@@ -18,6 +18,7 @@ from tokroof.inputs.hardware.prices import cheapest, stale_note
 MAX_POINTS = 1000
 REAL_TIME_TOK_S = 10.0  # the least that keeps ahead of a reader
 _ONE_USER = Load()
+_DOUBLING_USERS = tuple(2**power for power in range(13))
 
 
 def estimate(
@@ -53,7 +54,7 @@ def sweep(
     """Estimates at each number of users. By default it doubles until requests queue."""
     load = load or _ONE_USER
     points = []
-    for count in check_users(users, load) if users else (2**power for power in range(13)):
+    for count in check_users(users, load) if users else _DOUBLING_USERS:
         points.append(estimate(model, gpu, with_users(load, count), setup))
         if not users and (not points[-1].fits or (points[-1].queued or 0) >= 1):
             break

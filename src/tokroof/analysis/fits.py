@@ -16,10 +16,9 @@ from tokroof.core.specs.device import Device
 from tokroof.core.specs.load import MAX_TOKENS, Load
 from tokroof.core.specs.model import Model
 from tokroof.core.specs.setup import Setup
-from tokroof.engines.registry import default_engine, find_engine
+from tokroof.engines.registry import USUAL_LOCAL, default_engine, find_engine
 from tokroof.engines.resolve import DeviceLike, deploy, resolve
 from tokroof.errors import InputError
-from tokroof.inputs.engine_table import engine_name
 from tokroof.inputs.formats import weight_format
 from tokroof.inputs.models.catalog import builtin_models
 from tokroof.inputs.options import to_args
@@ -28,7 +27,9 @@ from tokroof.units import GIB, check_count, check_range
 DEFAULT_CONTEXT = 8192
 _PROMPT, _REPLY = 512, 256  # the last turn of a conversation that fills the context
 SYSTEM_BYTES = 24 * GIB  # for offloaded experts: what a machine with 32 GB can spare
-_ALIKE = 1.15  # sizes within this ratio, in all and active, are near-identical to a chooser
+_ALIKE = 1.15  # models are near-identical if their total and active sizes are within this ratio
+_CONTEXT_STEP = 1024
+_LEAST_BITS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +85,7 @@ def fits(
     loaded = deploy(models[0], gpu, Setup(memory=setup.memory, profile=setup.profile))
     device, profile = loaded.device, loaded.setup.profile
     setup = dataclasses.replace(setup, engine=_engine(device, setup), profile=profile)
-    if engine_name(setup.engine or "") == "llamacpp":  # it reserves memory for every slot
+    if find_engine(setup.engine or "").reserves_every_slot:
         setup = dataclasses.replace(setup, max_seqs=setup.max_seqs or 1)
     reply = min(_REPLY, context_tokens // 4)
     prompt = min(_PROMPT, context_tokens // 2)
@@ -99,20 +100,24 @@ def fits(
             too_short.append(model.name)
             continue
         try:
-            e = _widest(model, device, setup, load, usable_tok_s)
+            estimate = _widest(model, device, setup, load, usable_tok_s)
         except InputError as error:
             refusals.append(error)
             continue
-        if e:
-            found.append(_fit(e, usable_tok_s, found))
+        if estimate:
+            found.append(_fit(estimate, usable_tok_s, found))
         else:
             too_large.append(model)
     if refusals and not (found or too_large):
         raise refusals[0]
     notes = list(device.notes)
     if setup.profile and found:
-        d = found[0].estimate.deployment
-        applied = "is applied" if d.profile else "is for another GPU or engine, and isn't applied"
+        deployment = found[0].estimate.deployment
+        applied = (
+            "is applied"
+            if deployment.profile
+            else "is for another GPU or engine, and isn't applied"
+        )
         notes.append(f"The profile {applied}.")
     if refusals:
         notes.append(f"{len(refusals)} models can't run this way. The first: {refusals[0]}")
@@ -133,7 +138,8 @@ def fits(
 
 
 def _size_and_age(model: Model) -> tuple[int, float, int, str]:
-    bits = min(weight_format(model.weights).bits, 16)  # before its own quantised releases
+    """A key that sorts by size, and then ranks a model above its own quantised releases."""
+    bits = min(weight_format(model.weights).bits, 16)
     return model.parameters, bits, model.max_context or 0, model.name
 
 
@@ -144,7 +150,7 @@ def _engine(device: Device, setup: Setup) -> str:
     weights = weight_format(setup.weights or "bf16")
     own = device.kind != "datacenter" and weights.family == "float"
     offloads = setup.cpu_layers or setup.cpu_experts
-    return "llamacpp" if own or offloads else default_engine(device, weights)
+    return USUAL_LOCAL if own or offloads else default_engine(device, weights)
 
 
 def _formats(model: Model, setup: Setup) -> Iterator[Setup]:
@@ -153,7 +159,11 @@ def _formats(model: Model, setup: Setup) -> Iterator[Setup]:
     bits = weight_format(model.weights).bits
     names = [
         None,
-        *(name for name in engine.quantised_formats if 4 <= weight_format(name).bits < bits),
+        *(
+            name
+            for name in engine.quantised_formats
+            if _LEAST_BITS <= weight_format(name).bits < bits
+        ),
     ]
     if model.fixed_expert_format:
         names = [None]
@@ -177,86 +187,115 @@ def _widest(
     slow, refusals, tried = [], [], list(_formats(model, setup))
     for each in tried:
         try:
-            d = resolve(model, device, each)
+            deployment = resolve(model, device, each)
         except InputError as error:
             refusals.append(error)
             continue
-        if _starts(d, load):
-            e = predict(d, load)
-            if (e.user_tok_s or 0) >= usable_tok_s:
-                return e
-            slow.append(e)
+        if _starts(deployment, load):
+            estimate = predict(deployment, load)
+            if (estimate.user_tok_s or 0) >= usable_tok_s:
+                return estimate
+            slow.append(estimate)
     if len(refusals) == len(tried):
         raise refusals[0]
-    return max(slow, key=lambda e: e.user_tok_s or 0, default=None)
+    return max(slow, key=lambda estimate: estimate.user_tok_s or 0, default=None)
 
 
 def _offloaded(
-    models: list[Model], device: Device, setup: Setup, load: Load, usable_tok_s: float,
+    models: list[Model],
+    device: Device,
+    setup: Setup,
+    load: Load,
+    usable_tok_s: float,
     found: list[Fit],
-) -> Fit | None:  # fmt: skip
+) -> Fit | None:
     """The first of these models that is usable in 4 bits with the fewest experts on the CPU."""
-    if engine_name(setup.engine or "") != "llamacpp" or device.shares_memory:
+    engine = find_engine(setup.engine or "")
+    if not engine.offloads or device.shares_memory:
         return None
     least = next((fit.parameters for fit in found if fit.usable), 0)
     for model in models:
-        layers = model.expert_layers
-        if not layers or model.parameters <= least:
+        if not model.expert_layers or model.parameters <= least:
             continue
-        weights = setup.weights or (None if model.fixed_expert_format else "Q4_K_M")
-
-        def keeping(count: int, model: Model = model, weights: str | None = weights) -> Deployment:
-            chosen = dataclasses.replace(setup, weights=weights, cpu_experts=count)
-            return resolve(model, device, chosen)
-
-        count = bisect_left(range(layers + 1), True, 1, key=lambda n: _starts(keeping(n), load))
-        if count <= layers and keeping(count).stored.experts * count / layers <= SYSTEM_BYTES:
-            e = predict(keeping(count), load)
-            if (e.user_tok_s or 0) >= usable_tok_s:
-                return _fit(e, usable_tok_s, [])
+        weights = setup.weights or (None if model.fixed_expert_format else engine.usual_format(4))
+        if deployment := _least_offloaded(
+            model, device, dataclasses.replace(setup, weights=weights), load
+        ):
+            estimate = predict(deployment, load)
+            if (estimate.user_tok_s or 0) >= usable_tok_s:
+                return _fit(estimate, usable_tok_s, [])
     return None
 
 
-def _starts(d: Deployment, load: Load) -> bool:
+def _least_offloaded(model: Model, device: Device, setup: Setup, load: Load) -> Deployment | None:
+    """With the fewest layers' experts on the CPU that fit, if system memory holds them."""
+
+    def offloading(count: int) -> Deployment:
+        return resolve(model, device, dataclasses.replace(setup, cpu_experts=count))
+
+    layers = model.expert_layers
+    count = bisect_left(
+        range(layers + 1), True, lo=1, key=lambda count: _starts(offloading(count), load)
+    )
+    if count > layers:
+        return None
+    deployment = offloading(count)
+    return deployment if deployment.stored.experts * count / layers <= SYSTEM_BYTES else None
+
+
+def _starts(deployment: Deployment, load: Load) -> bool:
     """Whether it fits without taking the margin that the engine leaves by default."""
-    server = start_server(d, load)
+    server = start_server(deployment, load)
     return server.fits and not server.is_fraction_raised
 
 
-def _longest_context(d: Deployment, load: Load) -> int:
-    """In steps of 1,024 tokens beyond the asked context."""
-    low, high = 0, ((d.model.max_context or load.total_tokens) - load.total_tokens) // 1024
+def _longest_context(deployment: Deployment, load: Load) -> int:
+    """The longest context that fits, in whole steps beyond the asked one."""
+    low, high = (
+        0,
+        ((deployment.model.max_context or load.total_tokens) - load.total_tokens) // _CONTEXT_STEP,
+    )
     while low < high:
         middle = (low + high + 1) // 2
-        longer = dataclasses.replace(load, context_tokens=load.context_tokens + middle * 1024)
-        low, high = (middle, high) if _starts(d, longer) else (low, middle - 1)
-    return load.total_tokens + low * 1024
+        longer = dataclasses.replace(
+            load, context_tokens=load.context_tokens + middle * _CONTEXT_STEP
+        )
+        low, high = (middle, high) if _starts(deployment, longer) else (low, middle - 1)
+    return load.total_tokens + low * _CONTEXT_STEP
 
 
-def _alike(a: Model, b: Model) -> bool:
-    pairs = (a.parameters, b.parameters), (a.active_parameters, b.active_parameters)
+def _alike(one: Model, other: Model) -> bool:
+    pairs = (one.parameters, other.parameters), (one.active_parameters, other.active_parameters)
     return all(max(pair) < _ALIKE * min(pair) for pair in pairs)
 
 
-def _fit(e: Estimate, usable_tok_s: float, larger: list[Fit]) -> Fit:
-    d, load = e.deployment, e.load
-    usable = (e.user_tok_s or 0) >= usable_tok_s
+def _fit(estimate: Estimate, usable_tok_s: float, larger: list[Fit]) -> Fit:
+    deployment, load = estimate.deployment, estimate.load
+    usable = (estimate.user_tok_s or 0) >= usable_tok_s
     heads = (fit for fit in larger if not fit.like and fit.usable == usable)
     whole = Load(input_tokens=load.total_tokens - 1, output_tokens=1)
     return Fit(
-        model=e.model,
-        parameters=d.model.parameters,
-        active_parameters=d.model.active_parameters,
-        engine=e.engine,
-        weights=e.weights,
-        kv_dtype=e.kv_dtype,
-        weight_bytes=e.memory.weight_bytes,
-        max_context=_longest_context(d, load),
-        user_tok_s=e.user_tok_s or 0,
-        user_tok_s_range=e.ranges["user_tok_s"],
-        prompt_s=serve(start_server(d, whole).replica, whole).ttft_s,
+        model=estimate.model,
+        parameters=deployment.model.parameters,
+        active_parameters=deployment.model.active_parameters,
+        engine=estimate.engine,
+        weights=estimate.weights,
+        kv_dtype=estimate.kv_dtype,
+        weight_bytes=estimate.memory.weight_bytes,
+        max_context=_longest_context(deployment, load),
+        user_tok_s=estimate.user_tok_s or 0,
+        user_tok_s_range=estimate.ranges["user_tok_s"],
+        prompt_s=serve(start_server(deployment, whole).replica, whole).ttft_s,
         usable=usable,
-        like=next((f.model for f in heads if _alike(f.estimate.deployment.model, d.model)), None),
-        estimate_args=(d.model.reference, "--gpu", d.device.reference, *to_args(load, d.setup)),
-        estimate=e,
+        like=next(
+            (fit.model for fit in heads if _alike(fit.estimate.deployment.model, deployment.model)),
+            None,
+        ),
+        estimate_args=(
+            deployment.model.reference,
+            "--gpu",
+            deployment.device.reference,
+            *to_args(load, deployment.setup),
+        ),
+        estimate=estimate,
     )

@@ -4,18 +4,20 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokroof.benchmark.measurements import Measurements, Point, Stated
 from tokroof.benchmark.record import LEAST_PREFIX_HIT, ServerLoad
 from tokroof.benchmark.results import read_results
 from tokroof.core.estimate import Estimate
+from tokroof.core.remarks import remark
 from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.device import Device
 from tokroof.core.specs.load import Load
 from tokroof.core.specs.model import Model
 from tokroof.core.specs.profile import METRICS
 from tokroof.core.specs.setup import Setup
+from tokroof.engines.base import Remarks
 from tokroof.engines.resolve import DeviceLike, ModelLike, deploy
 from tokroof.errors import InputError
 from tokroof.inputs.files import StrPath
@@ -30,11 +32,21 @@ MAX_POINTS = 200
 LENGTHS = ("input_tokens", "output_tokens", "context_tokens")
 _KINDS = ("users", "rate", "batch")
 _SETTINGS = (
-    "engine", "weights", "weights_gib", "engine_version", "gpu_count", "kv_dtype", "backend",
-    "flash_attention", "token_budget", "max_seqs",
-)  # fmt: skip
+    "engine",
+    "weights",
+    "weights_gib",
+    "engine_version",
+    "gpu_count",
+    "kv_dtype",
+    "backend",
+    "flash_attention",
+    "token_budget",
+    "max_seqs",
+)
 _SAME_LENGTH = 1.25  # mean lengths vary a little between the levels of one run
 _SAME_MODEL = 1.5  # a GGUF may count a tied embedding twice
+_LEAST_FIGURE, _MOST_FIGURE = 1e-6, 1e12  # a measured time or speed outside these is a mistake
+_MOST_DIGITS = 9  # that are read of a count in a file's flags
 
 
 @dataclass(frozen=True)
@@ -69,15 +81,17 @@ class AtLoad:
     load: Load = field(repr=False)
 
 
-def load_fields(e: Estimate) -> dict[str, Any]:
+def load_fields(estimate: Estimate) -> dict[str, Any]:
     """The fields of `AtLoad` for an estimate."""
-    return {item.name: getattr(e, item.name) for item in dataclasses.fields(AtLoad)}
+    return {item.name: getattr(estimate, item.name) for item in dataclasses.fields(AtLoad)}
 
 
-def half_range(e: Estimate, metric: str) -> float:
-    """The log of the 80% range's factor, from its slow end, which no roofline cuts."""
-    low, high = e.ranges[metric]
-    return abs(log_slower(metric, high if metric.endswith("_ms") else low, getattr(e, metric)))
+def half_range(estimate: Estimate, metric: str) -> float:
+    """The slow half of the 80% range, in natural log. The roofline may cut the fast half."""
+    low, high = estimate.ranges[metric]
+    return abs(
+        log_slower(metric, high if metric.endswith("_ms") else low, getattr(estimate, metric))
+    )
 
 
 def log_slower(metric: str, measured: float, expected: float) -> float:
@@ -90,8 +104,8 @@ def observe(
 ) -> Observed:
     """Options that differ from their defaults override the files; the files fill in the rest."""
     model, device = load_model(model), load_device(gpu, setup.memory)
-    notes: list[str] = []
-    warnings: list[str] = []
+    remarks = Remarks()
+    notes, warnings = remarks.notes, remarks.warnings
     files = [each if isinstance(each, Measurements) else read_results(each) for each in results]
     chosen = [_one_setup(file, model, setup, warnings) for file in files]
     points = [point for file in chosen for point in file.points]
@@ -103,7 +117,7 @@ def observe(
     for file in chosen:
         warnings += file.warnings
         _check_subject(file, model, device, warnings)
-    deployment = _deploy(model, device, setup, chosen, notes, warnings)
+    deployment = _deploy(model, device, setup, chosen, remarks)
     if failed := sum(point.failed or 0 for point in points):
         warnings.append(f"{plural(failed, 'request')} failed; the speeds are those of the rest.")
     observations = tuple(map(_observation, _overridden(points, load)))
@@ -111,21 +125,34 @@ def observe(
 
 
 def _is_other_model(file: Stated, model: Model) -> bool:
-    return (
-        not 1 / _SAME_MODEL < (file.parameters or model.parameters) / model.parameters < _SAME_MODEL
-    )
+    ratio = (file.parameters or model.parameters) / model.parameters
+    return not 1 / _SAME_MODEL < ratio < _SAME_MODEL
+
+
+class _Disagreement(NamedTuple):
+    """How far a set-up in a file is from what the user asked for. The first field counts most."""
+
+    is_other_model: bool
+    differing_settings: int
+    lacks_model_name: bool
 
 
 def _one_setup(file: Measurements, model: Model, setup: Setup, warnings: list[str]) -> Measurements:
     """Of a file's set-ups, the first that agrees best with the model and the flags."""
 
-    def disagreement(part: Measurements) -> tuple[bool, int, bool]:
-        pairs = ((getattr(part, name), getattr(setup, name)) for name in _SETTINGS)
-        differing = sum(
-            None not in pair and len({str(v).lower() for v in pair}) > 1 for pair in pairs
+    def disagreement(part: Measurements) -> _Disagreement:
+        differing = [
+            name
+            for name in _SETTINGS
+            if (stated := getattr(part, name)) is not None
+            and (asked := getattr(setup, name)) is not None
+            and str(stated).lower() != str(asked).lower()
+        ]
+        return _Disagreement(
+            is_other_model=_is_other_model(part, model),
+            differing_settings=len(differing),
+            lacks_model_name=model.name.lower() not in (part.model or "").lower(),
         )
-        unnamed = model.name.lower() not in (part.model or "").lower()
-        return _is_other_model(part, model), differing, unnamed
 
     parts = file.split() or (file,)
     part = min(parts, key=disagreement)
@@ -161,7 +188,13 @@ def _check_subject(file: Measurements, model: Model, device: Device, warnings: l
     except InputError:  # not in the catalog, so there is nothing to hold against the flag
         return
     if named.slug != device.slug and not named.notes:
-        warnings.append(f"The results name the {named.name}, but --gpu is the {device.name}.")
+        warnings.append(
+            remark(
+                "The results name the {stated}, but {gpu} is the {asked}.",
+                stated=named.name,
+                asked=device.name,
+            )
+        )
 
 
 def _said(file: Measurements, model: Model, device: Device) -> dict[str, Any]:
@@ -172,15 +205,38 @@ def _said(file: Measurements, model: Model, device: Device) -> dict[str, Any]:
         experts = flags.get("n_cpu_moe", "")
         said["cpu_layers"] = max(model.layers - (file.gpu_layers or model.layers), 0) or None
         said["cpu_experts"] = (
-            min(int(experts[:9]) if experts.isdecimal() else 0, model.expert_layers) or None
+            min(int(experts[:_MOST_DIGITS]) if experts.isdecimal() else 0, model.expert_layers)
+            or None
         )
     return {name: value for name, value in said.items() if value is not None}
 
 
 def _deploy(
-    model: Model, device: Device, flags: Setup, files: Sequence[Measurements],
-    notes: list[str], warnings: list[str],
-) -> Deployment:  # fmt: skip
+    model: Model,
+    device: Device,
+    flags: Setup,
+    files: Sequence[Measurements],
+    remarks: Remarks,
+) -> Deployment:
+    """The user's options, with whatever else the files say that the engine accepts."""
+    used: dict[str, Any] = {}
+    for name, value in _agreed(model, device, flags, files).items():
+        try:
+            deploy(model, device, dataclasses.replace(flags, **used, **{name: value}))
+        except InputError as error:
+            template = "Ignored the results' {" + name + "} {value!s:.40}: {error}"
+            remarks.warnings.append(remark(template, value=value, error=str(error)))
+        else:
+            used[name] = float(f"{value:.4g}") if name == "weights_gib" else value
+    if used:
+        remarks.notes.append(f"From the results: {' '.join(to_args(Setup(**used)))}.")
+    return deploy(model, device, dataclasses.replace(flags, **used))
+
+
+def _agreed(
+    model: Model, device: Device, flags: Setup, files: Sequence[Measurements]
+) -> dict[str, Any]:
+    """What the files say of the options that the user left out. The files must agree."""
     typed = {
         item.name for item in dataclasses.fields(flags) if getattr(flags, item.name) != item.default
     }
@@ -203,17 +259,7 @@ def _deploy(
                     f"results of one server, or set {flag(name)}.",
                     field="results",
                 )
-    used: dict[str, Any] = {}
-    for name, value in said.items():
-        try:
-            deploy(model, device, dataclasses.replace(flags, **used, **{name: value}))
-        except InputError as error:
-            warnings.append(f"Ignored the results' {flag(name)} {value!s:.40}: {error}")
-        else:
-            used[name] = float(f"{value:.4g}") if name == "weights_gib" else value
-    if used:
-        notes.append(f"From the results: {' '.join(to_args(Setup(**used)))}.")
-    return deploy(model, device, dataclasses.replace(flags, **used))
+    return said
 
 
 def override(points: Sequence[Point], name: str, value: float) -> list[Point]:
@@ -254,14 +300,18 @@ def _overridden(points: list[Point], load: Load) -> list[Point]:
             + ("give one run at a time." if any(unstated) else "drop it."),
             field=kind,
         )
+    # The typed load goes to the run that states none, or to every run if all state the same.
     return [
-        dataclasses.replace(point, **typed, **(asked if kind and blank == any(unstated) else {}))
-        for point, blank in zip(points, unstated, strict=True)
+        dataclasses.replace(point, **typed, **asked)
+        if kind and (is_unstated or not any(unstated))
+        else dataclasses.replace(point, **typed)
+        for point, is_unstated in zip(points, unstated, strict=True)
     ]
 
 
 def _observation(point: Point) -> Observation:
     hit = point.prefix_hit or 0
+    completed = max((point.requests or 0) - (point.failed or 0), 0)
     try:
         load = Load(
             input_tokens=max(round(point.input_tokens), 1),
@@ -270,9 +320,7 @@ def _observation(point: Point) -> Observation:
             users=point.users,
             rate=point.rate,
             batch=point.batch,
-            requests=None
-            if point.batch
-            else max((point.requests or 0) - (point.failed or 0), 0) or None,
+            requests=None if point.batch else completed or None,
             arrivals="even" if point.arrivals == "even" else "poisson",
             prefix_hit=hit if hit >= LEAST_PREFIX_HIT else 0,
         )
@@ -281,7 +329,7 @@ def _observation(point: Point) -> Observation:
             f"The results hold a load out of range: {error}", field="results"
         ) from None
     measured = {name: value for name in METRICS if (value := getattr(point, name))}
-    if not measured or not all(1e-6 < value < 1e12 for value in measured.values()):
+    if not measured or not all(_LEAST_FIGURE < value < _MOST_FIGURE for value in measured.values()):
         raise InputError(
             f"The results have no believable speed for {load.describe()}; measure it again.",
             field="results",

@@ -30,7 +30,7 @@ def command(
     It reads the same results as diagnose. Flags override what the files say.
     """
     # numpy is slow to import, and --help loads this module.
-    from tokroof.analysis.calibration.fitting import calibrate
+    from tokroof.analysis.calibration.calibrate import calibrate
     from tokroof.report.calibrate import calibrate_document
 
     if out is not None:

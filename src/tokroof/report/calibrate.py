@@ -3,7 +3,7 @@
 import dataclasses
 import shlex
 
-from tokroof.analysis.calibration.fitting import Calibration, FittedPoint
+from tokroof.analysis.calibration.calibrate import Calibration, FittedPoint
 from tokroof.inputs.options import to_args
 from tokroof.report.document import Block, Document, Grid, Text, footnotes
 from tokroof.report.estimate import hardware, software

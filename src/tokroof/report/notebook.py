@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from tokroof.analysis.calibration.fitting import Calibration
+from tokroof.analysis.calibration.calibrate import Calibration
 from tokroof.analysis.compare import Comparison
 from tokroof.analysis.describe import ModelInfo, ModelList
 from tokroof.analysis.diagnosis.judge import Diagnosis

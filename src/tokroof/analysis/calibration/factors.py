@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tokroof.core.replica import Replica
 from tokroof.core.server import start_server
 from tokroof.core.serving import serve
 from tokroof.core.specs.deployment import Deployment
@@ -15,7 +16,7 @@ from tokroof.core.specs.profile import METRICS
 from tokroof.inputs.constants import coefficients, definitions, fitted
 
 Floats = NDArray[np.float64]
-Question = tuple[Deployment, Load]
+Case = tuple[Deployment, Load]
 
 
 class Group(NamedTuple):
@@ -47,10 +48,14 @@ GROUPS = {
     "each request": Group(0.8, ("request_s", "prompt_token_s", "lag_steps")),
 }
 NOISE = np.array([0.15, 0.03, 0.03])  # what no factor explains of each of `METRICS`, in log
-_TAIL = 3  # degrees of freedom of the Student's t in errors and priors
-_DOUBT = 0.5  # how much of a server's overall gap widens each prior
-_REACH = 4.5  # no factor passes e to this power
-_STEP = 0.02  # for slopes; long enough to cross the corners of a scheduler's rules
+_DEGREES_OF_FREEDOM = 3  # degrees of freedom of the Student's t in errors and priors
+_GAP_DOUBT = 0.5  # how much of a server's overall gap widens each prior
+_MOST_LOG_FACTOR = 4.5  # no factor passes e to this power
+_SLOPE_STEP = 0.02  # for slopes; long enough to cross the corners of a scheduler's rules
+_MOST_ITERATIONS = 30
+_STEP_SHARES = (1, 0.5, 0.2, 0.05)  # of a Gauss-Newton step, tried until the loss falls
+_LEAST_IMPROVEMENT = 1e-3  # of the loss in an iteration
+_SLOWER_SIGNS = (1, 1, -1)  # for each of `METRICS`: a longer time is slower, a higher rate isn't
 
 
 def scales(logs: Floats) -> dict[str, float]:
@@ -62,33 +67,44 @@ def scales(logs: Floats) -> dict[str, float]:
     return {name: float(np.exp(sums[name])) for name in definitions() if name in sums}
 
 
-class Predictor:
-    """The predictor over fixed questions, as a function of the groups' log factors."""
+class _Started(NamedTuple):
+    """A case whose memory is already sized, since no factor changes that."""
 
-    def __init__(
-        self, questions: Sequence[Question], constants: Mapping[str, float] | None = None
-    ) -> None:
+    tags: frozenset[str]
+    replica: Replica
+    load: Load
+
+
+class Predictor:
+    """The predictor over fixed cases, as a function of the groups' log factors."""
+
+    def __init__(self, cases: Sequence[Case], constants: Mapping[str, float] | None = None) -> None:
         self._constants = fitted()["constants"] if constants is None else constants
-        self._asked = [(d.tags, start_server(d, load).replica, load) for d, load in questions]
+        self._cases = [
+            _Started(deployment.tags, start_server(deployment, load).replica, load)
+            for deployment, load in cases
+        ]
 
     def __call__(self, logs: Floats) -> Floats:
-        """The log of `METRICS`, a row for each question."""
+        """The log of `METRICS`, a row for each case."""
         scaled = scales(logs).items()
-        k = {
+        by_tags = {
             tags: coefficients(tags, self._constants, scaled)
-            for tags in {a[0] for a in self._asked}
+            for tags in {case.tags for case in self._cases}
         }
         served = [
-            serve(dataclasses.replace(m, coefficients=k[tags]), load)
-            for tags, m, load in self._asked
+            serve(dataclasses.replace(case.replica, coefficients=by_tags[case.tags]), case.load)
+            for case in self._cases
         ]
-        return np.log([(1e3 * s.ttft_s, 1e3 * s.tpot_s, s.output_tok_s) for s in served])
+        return np.log(
+            [(1e3 * each.ttft_s, 1e3 * each.tpot_s, each.output_tok_s) for each in served]
+        )
 
     def slopes(self, logs: Floats) -> Floats:
-        """How each question's metrics move with each group."""
+        """How each case's metrics move with each group."""
         here = self(logs)
-        moved = [self(logs + step) - here for step in _STEP * np.eye(len(logs))]
-        return np.stack(moved, axis=-1) / _STEP
+        moved = [self(logs + step) - here for step in _SLOPE_STEP * np.eye(len(logs))]
+        return np.stack(moved, axis=-1) / _SLOPE_STEP
 
 
 class Fitted(NamedTuple):
@@ -104,13 +120,13 @@ def log_measured(points: Sequence[Mapping[str, float]]) -> Floats:
 
 
 def log_gap(measured: Floats, predicted: Floats) -> float:
-    """How much slower than predicted the server typically is. TTFT counts where it is alone."""
-    slower = (measured - predicted) * [1, 1, -1]
+    """How much slower than predicted the server typically is. TTFT is a last resort."""
+    slower = (measured - predicted) * _SLOWER_SIGNS
     return float(np.nanmedian(slower if np.isnan(slower[:, 1:]).all() else slower[:, 1:]))
 
 
-def _trust(deviations: Floats) -> Floats:
-    return (_TAIL + 1) / (_TAIL + deviations**2)
+def _robust_weights(deviations: Floats) -> Floats:
+    return (_DEGREES_OF_FREEDOM + 1) / (_DEGREES_OF_FREEDOM + deviations**2)
 
 
 def fit(predictor: Predictor, measured: Floats) -> Fitted:
@@ -118,27 +134,28 @@ def fit(predictor: Predictor, measured: Floats) -> Fitted:
     known = ~np.isnan(measured)
     noise = np.broadcast_to(NOISE, measured.shape)[known]
     logs = np.zeros(len(GROUPS))
-    logs[0] = np.clip(log_gap(measured, predictor(logs)), -_REACH, _REACH)
-    spreads = np.hypot([group.spread for group in GROUPS.values()], _DOUBT * logs[0])
+    logs[0] = np.clip(log_gap(measured, predictor(logs)), -_MOST_LOG_FACTOR, _MOST_LOG_FACTOR)
+    spreads = np.hypot([group.spread for group in GROUPS.values()], _GAP_DOUBT * logs[0])
 
     def loss(logs: Floats) -> tuple[float, Floats]:
         errors = (predictor(logs) - measured)[known] / noise
-        return float(
-            np.log1p(errors**2 / _TAIL).sum() + np.log1p((logs / spreads) ** 2 / _TAIL).sum()
-        ), errors
+        misfit = np.log1p(errors**2 / _DEGREES_OF_FREEDOM).sum()
+        penalty = np.log1p((logs / spreads) ** 2 / _DEGREES_OF_FREEDOM).sum()
+        return float(misfit + penalty), errors
 
     least, errors = loss(logs)
-    for _ in range(30):
+    for _ in range(_MOST_ITERATIONS):
         slopes = predictor.slopes(logs)[known] / noise[:, None]
-        trust, stiffness = _trust(errors), _trust(logs / spreads) / spreads**2
+        trust, stiffness = _robust_weights(errors), _robust_weights(logs / spreads) / spreads**2
         covariance = np.linalg.inv(slopes.T * trust @ slopes + np.diag(stiffness))
         step = -covariance @ (slopes.T @ (trust * errors) + stiffness * logs)
         before = least
-        for share in (1, 0.5, 0.2, 0.05):
-            tried = np.clip(logs + share * step, -_REACH, _REACH)
-            if (outcome := loss(tried))[0] < least:
-                logs, (least, errors) = tried, outcome
+        for share in _STEP_SHARES:
+            tried = np.clip(logs + share * step, -_MOST_LOG_FACTOR, _MOST_LOG_FACTOR)
+            tried_loss, tried_errors = loss(tried)
+            if tried_loss < least:
+                logs, least, errors = tried, tried_loss, tried_errors
                 break
-        if before - least < 1e-3:
+        if before - least < _LEAST_IMPROVEMENT:
             break
     return Fitted(logs, covariance)

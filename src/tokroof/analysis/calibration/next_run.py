@@ -12,24 +12,31 @@ from tokroof.core.specs.load import Load
 _USERS = (1, 4, 16, 64, 256)
 _LENGTHS = ((128, 32), (128, 128), (512, 256), (128, 1024), (2048, 128), (8192, 256))
 _LONGEST_RUN_S = 300  # `bench` ends a level after this
+_LEAST_REQUESTS, _REQUESTS_A_USER = 8, 4
 
 
 def _candidates(calibrated: Deployment) -> list[Load]:
-    """Runs that the server would take with no queue, and finish in time; failing any, the least."""
+    """The runs that would finish in time with no queue. If there are none, the smallest run."""
     loads = [
-        Load(input_tokens=prompt, output_tokens=reply, users=users, requests=max(8, 4 * users))
+        Load(
+            input_tokens=prompt,
+            output_tokens=reply,
+            users=users,
+            requests=max(_LEAST_REQUESTS, _REQUESTS_A_USER * users),
+        )
         for prompt, reply in _LENGTHS
         for users in _USERS
     ]
     longest = calibrated.setup.max_context or calibrated.model.max_context or np.inf
     tried = [predict(calibrated, load) for load in loads if load.total_tokens <= longest]
     quick = [
-        e.load
-        for e in tried
-        if e.total_tok_s and not e.queued
-        if (e.load.requests or 0) * e.output_tokens / e.total_tok_s < _LONGEST_RUN_S
+        estimate.load
+        for estimate in tried
+        if estimate.total_tok_s and not estimate.queued
+        if (estimate.load.requests or 0) * estimate.output_tokens / estimate.total_tok_s
+        < _LONGEST_RUN_S
     ]
-    return quick or [e.load for e in tried[:1]]
+    return quick or [estimate.load for estimate in tried[:1]]
 
 
 def next_run(calibrated: Deployment, fitted: Fitted) -> str | None:

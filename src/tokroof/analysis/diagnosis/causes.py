@@ -1,7 +1,7 @@
 """Faults ranked by how well the predictor reproduces the measurements under each.
 
-A fault's likelihood is the mean over its forms. So one that comes in any size, and could match
-anything, earns less from a match than one that makes a single prediction.
+A fault's likelihood is the mean over its scenarios. A fault that comes in any size could match
+anything, so it gains less from a match than a fault that makes a single prediction.
 """
 
 import math
@@ -20,6 +20,8 @@ _Z80 = 1.2816  # standard deviations in half of an 80% range
 _NOISE = 0.08  # of one measurement, in natural log
 _RUNNING_NOISE = 0.2
 _CONTRADICTION = 8  # squared deviations that a contrary server metric counts for
+_LEAST_VARIANCE = 1e-6
+_ALWAYS_LISTED = 2  # causes, however little their weight
 _FULL = 0.95  # of the cache in use
 _LEAST_EFFECT = math.log(1.05)
 _LEAST_WEIGHT, _MOST_CAUSES = 0.01, 4
@@ -45,91 +47,109 @@ class _Match(NamedTuple):
     estimates: list[Estimate]
 
 
+class _Error(NamedTuple):
+    """How much slower one figure is than predicted, in natural log."""
+
+    value: float
+    spread: float  # the predictor's standard deviation there
+
+
 def _errors(
-    seen: Sequence[Observation], healthy: Sequence[Estimate], tried: Sequence[Estimate],
+    seen: Sequence[Observation],
+    healthy: Sequence[Estimate],
+    tried: Sequence[Estimate],
     metrics: Sequence[str],
-) -> list[tuple[float, float]]:  # fmt: skip
-    """Each figure's log error, with the predictor's standard deviation there."""
+) -> list[_Error]:
     return [
-        (
-            log_slower(metric, point.measured[metric], getattr(e, metric)),
-            half_range(h, metric) / _Z80,
+        _Error(
+            value=log_slower(metric, point.measured[metric], getattr(faulty, metric)),
+            spread=half_range(normal, metric) / _Z80,
         )
-        for point, h, e in zip(seen, healthy, tried, strict=True)
+        for point, normal, faulty in zip(seen, healthy, tried, strict=True)
         for metric in metrics
         if metric in point.measured
     ]
 
 
-def _squares(errors: Sequence[tuple[float, float]]) -> float:
+def _squares(errors: Sequence[_Error]) -> float:
     """Squared deviations, where half of the predictor's variance is common to all the points."""
     if not errors:
         return 0
-    weights = [1 / (spread**2 / 2 + _NOISE**2) for _, spread in errors]
-    common = fmean(spread**2 / 2 for _, spread in errors) + 1e-6
-    weighted = [w * error for w, (error, _) in zip(weights, errors, strict=True)]
-    squares = sum(part * error for part, (error, _) in zip(weighted, errors, strict=True))
+    weights = [1 / (error.spread**2 / 2 + _NOISE**2) for error in errors]
+    common = fmean(error.spread**2 / 2 for error in errors) + _LEAST_VARIANCE
+    weighted = [weight * error.value for weight, error in zip(weights, errors, strict=True)]
+    squares = sum(part * error.value for part, error in zip(weighted, errors, strict=True))
     return squares - sum(weighted) ** 2 / (1 / common + sum(weights))
 
 
-def _against_metrics(point: Observation, e: Estimate) -> float:
+def _against_metrics(point: Observation, estimate: Estimate) -> float:
     """Squared deviations from what the server's Prometheus page showed."""
-    server, running, squares = point.server, e.running or 1, 0.0
-    if server.peak_running and not e.rate:
+    server, running, squares = point.server, estimate.running or 1, 0.0
+    if server.peak_running and not estimate.rate:
         squares += (math.log(server.peak_running / running) / _RUNNING_NOISE) ** 2
     if server.preemptions or server.peak_cache_use is not None:
         was_full = bool(server.preemptions) or (server.peak_cache_use or 0) >= _FULL
-        would_fill = (e.queued or 0) >= 1 and running < e.max_seqs
-        squares += _CONTRADICTION * (was_full != would_fill)
+        would_fill = (estimate.queued or 0) >= 1 and running < estimate.max_seqs
+        if was_full != would_fill:
+            squares += _CONTRADICTION
     return squares
 
 
 def _match(
-    fault: Fault, seen: Sequence[Observation], healthy: Sequence[Estimate], always: bool
+    fault: Fault, seen: Sequence[Observation], healthy: Sequence[Estimate], *, is_known: bool
 ) -> _Match | None:
-    forms = []
+    matches = []
     for detail, deployment in fault.deployments(healthy):
         tried = [predict(deployment, point.load) for point in seen]
-        if not all(e.fits for e in tried):
+        if not all(estimate.fits for estimate in tried):
             continue
         effect = max(
-            log_slower(metric, getattr(e, metric), getattr(h, metric))
-            for point, h, e in zip(seen, healthy, tried, strict=True)
+            log_slower(metric, getattr(faulty, metric), getattr(normal, metric))
+            for point, normal, faulty in zip(seen, healthy, tried, strict=True)
             for metric in point.measured
         )
-        if effect > _LEAST_EFFECT or always:  # a form that slows nothing is no cause
-            squares = sum(_squares(_errors(seen, healthy, tried, m)) for m in (SPEEDS, ["ttft_ms"]))
+        if effect > _LEAST_EFFECT or is_known:  # a scenario that slows nothing is no cause
+            squares = _squares(_errors(seen, healthy, tried, SPEEDS))
+            squares += _squares(_errors(seen, healthy, tried, ["ttft_ms"]))
             squares += sum(map(_against_metrics, seen, tried))
-            forms.append(_Match(-squares / 2, fault, detail, tried))
-    if not forms:
+            matches.append(_Match(-squares / 2, fault, detail, tried))
+    if not matches:
         return None
-    best = max(forms, key=lambda form: form.log_evidence)
-    mean = fmean(math.exp(form.log_evidence - best.log_evidence) for form in forms)
+    best = max(matches, key=lambda match: match.log_evidence)
+    mean = fmean(math.exp(match.log_evidence - best.log_evidence) for match in matches)
     return best._replace(log_evidence=best.log_evidence + math.log(mean * fault.prior(healthy)))
 
 
 def rank_causes(
-    seen: Sequence[Observation], healthy: Sequence[Estimate], at: int, speed: str | None,
+    seen: Sequence[Observation],
+    healthy: Sequence[Estimate],
+    *,
+    at: int,
+    speed: str | None,
     known: str | None = None,
-) -> tuple[Cause, ...]:  # fmt: skip
+) -> tuple[Cause, ...]:
     """The likeliest first, with their `speed` at point `at`. A `known` fault is the only one."""
     faults = [fault for fault in FAULTS if known in (None, fault.name)]
-    matches = [m for fault in faults if (m := _match(fault, seen, healthy, bool(known)))]
+    matches = [
+        match for fault in faults if (match := _match(fault, seen, healthy, is_known=bool(known)))
+    ]
     matches.sort(key=lambda match: -match.log_evidence)
     odds = [math.exp(match.log_evidence - matches[0].log_evidence) for match in matches]
+    metrics = SPEEDS if speed else ["ttft_ms"]
     causes = [
         Cause(
-            name=fault.name,
-            title=fault.title,
-            detail=detail,
-            tok_s=getattr(tried[at], speed) if speed else None,
+            name=match.fault.name,
+            title=match.fault.title,
+            detail=match.detail,
+            tok_s=getattr(match.estimates[at], speed) if speed else None,
             explains=all(
-                abs(error) < _Z80 * spread + _NOISE
-                for error, spread in _errors(seen, healthy, tried, SPEEDS if speed else ["ttft_ms"])
+                abs(error.value) < _Z80 * error.spread + _NOISE
+                for error in _errors(seen, healthy, match.estimates, metrics)
             ),
             weight=share / sum(odds),
-            check=fault.checks.get(healthy[0].engine) or fault.checks[""],
+            check=match.fault.advice_for(healthy[0].deployment),
         )
-        for (_, fault, detail, tried), share in zip(matches, odds, strict=True)
+        for match, share in zip(matches, odds, strict=True)
     ]
-    return (*causes[:2], *(c for c in causes[2:_MOST_CAUSES] if c.weight >= _LEAST_WEIGHT))
+    others = causes[_ALWAYS_LISTED:_MOST_CAUSES]
+    return (*causes[:_ALWAYS_LISTED], *(cause for cause in others if cause.weight >= _LEAST_WEIGHT))

@@ -3,14 +3,14 @@
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokroof.core.estimate import Estimate
 from tokroof.core.predict import predict
 from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.load import MAX_USERS
 from tokroof.core.specs.setup import Setup
-from tokroof.engines.registry import rules_of
+from tokroof.engines.registry import PLAIN_PYTORCH, USUAL_SERVER, find_engine, rules_of
 from tokroof.engines.resolve import resolve
 from tokroof.errors import InputError
 from tokroof.inputs.formats import weight_format
@@ -19,6 +19,8 @@ from tokroof.inputs.options import to_args
 _LEAST_GAIN, _MOST_CHANGES = 1.05, 3
 _QUALITY = "some answer quality"
 _DEFAULTS = Setup()
+_LARGER_MEMORY_FRACTION = 0.95
+_NARROWER = 0.9  # a format is suggested if it has under this share of the present bits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,42 +34,58 @@ class Change:
     costs: str | None
 
 
-def _candidates(d: Deployment, e: Estimate) -> Iterator[tuple[str, dict[str, Any], str | None]]:
-    if d.setup.eager:
-        yield "CUDA graphs", {"eager": False}, None
-    if d.host:
-        yield "all layers on the GPU", {"cpu_layers": 0, "cpu_experts": 0, "host": None}, None
-    if not d.engine.is_current:
-        yield f"the current {d.engine.title}", {"engine_version": None, "engine_date": None}, None
-    if not d.flash_attention:
-        yield "flash attention", {"flash_attention": True}, None
-    if d.engine.name == "transformers":
-        yield "vLLM", {"engine": "vllm", "engine_version": None, "engine_date": None}, None
-    if (e.queued or 0) >= 1:
-        waiting = min(round((e.running or 0) + (e.queued or 0)), MAX_USERS)
-        yield "a higher batch limit", {"max_seqs": max(waiting, e.max_seqs)}, "each user's speed"
-        yield "a larger memory share", {"memory_fraction": 0.95}, None
-    for name in map(rules_of(d).usual_format, (8, 4)):
-        if weight_format(name).bits < 0.9 * d.weights.bits:
-            yield f"{name} weights", {"weights": name, "weights_gib": None}, _QUALITY
-    if d.cache.element_bytes >= 2 and rules_of(d).quantised_caches:
-        yield "an 8-bit cache", {"kv_dtype": rules_of(d).quantised_caches[0]}, _QUALITY
-    if d.device.link != "none":
-        more = {"gpu_count": 2 * d.layout.gpus, "tp": None, "pp": None, "ep": None}
-        yield f"{2 * d.layout.gpus} GPUs", more, "twice the hardware"
+class _Candidate(NamedTuple):
+    words: str
+    changes: dict[str, Any]  # to the fields of `Setup`
+    costs: str | None = None
 
 
-def helpful_changes(e: Estimate, speed: str, measured_tok_s: float) -> tuple[Change, ...]:
-    """The changes that help most, the best first."""
-    d, found = e.deployment, []
-    for words, changes, costs in _candidates(d, e):
-        try:
-            tried = predict(
-                resolve(d.model, d.device, dataclasses.replace(d.setup, **changes)), e.load
+def _candidates(deployment: Deployment, estimate: Estimate) -> Iterator[_Candidate]:
+    if deployment.setup.eager:
+        yield _Candidate("CUDA graphs", {"eager": False})
+    if deployment.host:
+        yield _Candidate("all layers on the GPU", {"cpu_layers": 0, "cpu_experts": 0, "host": None})
+    if not deployment.engine.is_current:
+        yield _Candidate(
+            f"the current {deployment.engine.title}", {"engine_version": None, "engine_date": None}
+        )
+    if not deployment.flash_attention:
+        yield _Candidate("flash attention", {"flash_attention": True})
+    if deployment.engine.name == PLAIN_PYTORCH:
+        server = {"engine": USUAL_SERVER, "engine_version": None, "engine_date": None}
+        yield _Candidate(find_engine(USUAL_SERVER).title, server)
+    if (estimate.queued or 0) >= 1:
+        waiting = min(round((estimate.running or 0) + (estimate.queued or 0)), MAX_USERS)
+        yield _Candidate(
+            "a higher batch limit",
+            {"max_seqs": max(waiting, estimate.max_seqs)},
+            costs="each user's speed",
+        )
+        yield _Candidate("a larger memory share", {"memory_fraction": _LARGER_MEMORY_FRACTION})
+    for name in map(rules_of(deployment).usual_format, (8, 4)):
+        if weight_format(name).bits < _NARROWER * deployment.weights.bits:
+            yield _Candidate(
+                f"{name} weights", {"weights": name, "weights_gib": None}, costs=_QUALITY
             )
+    if deployment.cache.element_bytes >= 2 and rules_of(deployment).quantised_caches:
+        yield _Candidate(
+            "an 8-bit cache", {"kv_dtype": rules_of(deployment).quantised_caches[0]}, costs=_QUALITY
+        )
+    if deployment.device.link != "none":
+        more = {"gpu_count": 2 * deployment.layout.gpus, "tp": None, "pp": None, "ep": None}
+        yield _Candidate(f"{2 * deployment.layout.gpus} GPUs", more, costs="twice the hardware")
+
+
+def helpful_changes(estimate: Estimate, speed: str, measured_tok_s: float) -> tuple[Change, ...]:
+    """The changes that help most, the best first."""
+    deployment, found = estimate.deployment, []
+    for words, changes, costs in _candidates(deployment, estimate):
+        try:
+            setup = dataclasses.replace(deployment.setup, **changes)
+            tried = predict(resolve(deployment.model, deployment.device, setup), estimate.load)
         except InputError:
             continue
-        gain = (getattr(tried, speed) or 0) / getattr(e, speed)
+        gain = (getattr(tried, speed) or 0) / getattr(estimate, speed)
         if gain >= _LEAST_GAIN:
             args = tuple(to_args(dataclasses.replace(_DEFAULTS, **changes)))
             found.append(

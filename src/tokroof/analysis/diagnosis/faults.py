@@ -4,185 +4,272 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokroof.core.estimate import Estimate
 from tokroof.core.server import start_server
 from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.device import Device
+from tokroof.engines.registry import PLAIN_PYTORCH, USUAL_LOCAL, find_engine, rules_of
 from tokroof.engines.resolve import resolve
 from tokroof.engines.stages import PCIE_BYTES_S
 from tokroof.errors import InputError
 from tokroof.inputs.hardware.catalog import all_devices
 from tokroof.units import plural
 
-# A fault's forms: its size in words, the device, and changes to the set-up.
-Forms = Iterator[tuple[str, Device, dict[str, Any]]]
+_CROWD = 8  # this many requests in flight count as many users
+_STEPS = 24  # how many scenarios are tried for a fault that comes in any size
+_BATCH_LIMITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512)
+_LEAST_MEMORY_FRACTION = 0.1  # a server with less is not tried with a smaller cache
+_LEAST_CACHE_REQUESTS = 1.05  # the smallest cache that is tried, in requests
+_SMALL_CACHE_BIAS = 1.5  # an exponent that puts more of the tried sizes near the smallest
+_FULL_LANES = 16  # of PCIe
+_LEAST_INT8_BITS = 6  # narrower weights are compared with a 4-bit format
+_THROTTLED_SHARES = (0.03, 0.85)  # of a device's speed: the least and the most that are tried
 
-_CROWD = 8  # requests in flight
-_STEPS = 24  # forms of a fault that comes in any size
+
+class Scenario(NamedTuple):
+    """A fault at one size."""
+
+    detail: str  # the size in words, or nothing
+    device: Device
+    changes: dict[str, Any]  # to the fields of `Setup`
 
 
-@dataclass(frozen=True)
+class Odds(NamedTuple):
+    """A fault's prior odds, where it can be the cause. They are a judgement, not a count.
+
+    Limits matter more under load, and few people serve a crowd from transformers or the CPU.
+    """
+
+    few_users: float = 1
+    many_users: float = 1
+
+
+_EVEN_ODDS = Odds()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Fault:
     """One thing that may be wrong."""
 
     name: str
     title: str
-    priors: tuple[float, float]  # judged odds, where it can be the cause: few users, and many
-    forms: Callable[[Deployment, Sequence[Estimate]], Forms]
-    checks: dict[str, str]  # by engine; "" for the others
+    odds: Odds = _EVEN_ODDS
+    scenarios: Callable[[Deployment, Sequence[Estimate]], Iterator[Scenario]]
+    advice: str  # for an engine that has none of its own in data/engines.toml
 
     def prior(self, expected: Sequence[Estimate]) -> float:
-        """Limits bite under load, and few serve a crowd from transformers or the CPU."""
-        return self.priors[any((e.running or 0) + (e.queued or 0) >= _CROWD for e in expected)]
+        """Its odds under the measured loads."""
+        in_flight = max((estimate.running or 0) + (estimate.queued or 0) for estimate in expected)
+        return self.odds.many_users if in_flight >= _CROWD else self.odds.few_users
+
+    def advice_for(self, deployment: Deployment) -> str:
+        """What to check on this deployment's engine."""
+        return rules_of(deployment).advice.get(self.name, self.advice)
 
     def deployments(self, expected: Sequence[Estimate]) -> Iterator[tuple[str, Deployment]]:
-        """Each form that would start, given the healthy server's estimates."""
-        d = expected[0].deployment
-        for words, device, changes in self.forms(d, expected):
+        """Each scenario that would start, and its detail, given the healthy server's estimates."""
+        deployment = expected[0].deployment
+        for scenario in self.scenarios(deployment, expected):
             with contextlib.suppress(InputError):
-                yield words, resolve(d.model, device, dataclasses.replace(d.setup, **changes))
+                setup = dataclasses.replace(deployment.setup, **scenario.changes)
+                yield scenario.detail, resolve(deployment.model, scenario.device, setup)
+
+
+def _is_engine_stated(deployment: Deployment) -> bool:
+    return bool(deployment.setup.engine or deployment.setup.engine_version)
 
 
 def _geometric(low: float, high: float) -> list[float]:
     return [low * (high / low) ** (step / (_STEPS - 1)) for step in range(_STEPS)]
 
 
-def _other_engine(d: Deployment, name: str) -> dict[str, Any]:
-    return {"engine": name, "gpu_count": d.layout.gpus, "tp": None, "pp": None, "ep": None}
+def _other_engine(deployment: Deployment, name: str) -> dict[str, Any]:
+    return {"engine": name, "gpu_count": deployment.layout.gpus, "tp": None, "pp": None, "ep": None}
 
 
-def _eager(d: Deployment, _: Sequence[Estimate]) -> Forms:
-    if d.engine.is_server and not d.setup.eager:
-        yield "", d.device, {"eager": True}
+def _eager(deployment: Deployment, _: Sequence[Estimate]) -> Iterator[Scenario]:
+    if deployment.engine.is_server and not deployment.setup.eager:
+        yield Scenario("", deployment.device, {"eager": True})
 
 
-def _transformers(d: Deployment, _: Sequence[Estimate]) -> Forms:
-    if not (d.setup.engine or d.setup.engine_version) and d.weights.family not in ("gguf", "mlx"):
-        yield "", d.device, _other_engine(d, "transformers")
+def _transformers(deployment: Deployment, _: Sequence[Estimate]) -> Iterator[Scenario]:
+    if not _is_engine_stated(deployment) and deployment.weights.family not in ("gguf", "mlx"):
+        yield Scenario("", deployment.device, _other_engine(deployment, PLAIN_PYTORCH))
 
 
-def _spill(d: Deployment, _: Sequence[Estimate]) -> Forms:
-    if d.engine.name != "llamacpp" and (d.setup.engine or d.setup.engine_version):
+def _spill(deployment: Deployment, _: Sequence[Estimate]) -> Iterator[Scenario]:
+    engine: dict[str, Any] = {}
+    under = ""
+    if not rules_of(deployment).offloads:
+        if _is_engine_stated(deployment):
+            return
+        engine = _other_engine(deployment, USUAL_LOCAL)
+        under = f", under {find_engine(USUAL_LOCAL).title}"
+    layers, expert_layers = deployment.model.layers, deployment.model.expert_layers
+    for count in _layer_counts(deployment.setup.cpu_layers or 1, layers):
+        detail = f"{count} of {layers} layers{under}"
+        yield Scenario(detail, deployment.device, engine | {"cpu_layers": count})
+    for count in _layer_counts(deployment.setup.cpu_experts or 1, expert_layers):
+        detail = f"experts of {count} of {expert_layers} layers{under}"
+        yield Scenario(detail, deployment.device, engine | {"cpu_experts": count})
+
+
+def _layer_counts(least: int, layers: int) -> list[int]:
+    return sorted({round(count) for count in _geometric(least, layers)}) if layers else []
+
+
+def _full_cache(deployment: Deployment, expected: Sequence[Estimate]) -> Iterator[Scenario]:
+    estimate = max(expected, key=lambda each: each.memory.request_bytes)
+    share, memory = estimate.memory_fraction, estimate.memory
+    most_running = max(each.running or 0 for each in expected)
+    if not deployment.engine.is_server or share < _LEAST_MEMORY_FRACTION or most_running < 2:
         return
-    engine = {} if d.engine.name == "llamacpp" else _other_engine(d, "llamacpp")
-    under = ", under llama.cpp" if engine else ""
-    kinds = (
-        ("cpu_layers", d.model.layers, ""),
-        ("cpu_experts", d.model.expert_layers, "experts of "),
+    halved = resolve(
+        deployment.model,
+        deployment.device,
+        dataclasses.replace(deployment.setup, memory_fraction=share / 2),
     )
-    for name, layers, part in kinds:
-        least = getattr(d.setup, name) or 1
-        for count in sorted({round(n) for n in _geometric(least, layers) if layers}):
-            yield f"{part}{count} of {layers} layers{under}", d.device, engine | {name: count}
-
-
-def _full_cache(d: Deployment, expected: Sequence[Estimate]) -> Forms:
-    e = max(expected, key=lambda each: each.memory.request_bytes)
-    share, memory = e.memory_fraction, e.memory
-    if not d.engine.is_server or share < 0.1 or max(each.running or 0 for each in expected) < 2:
-        return
-    halved = resolve(d.model, d.device, dataclasses.replace(d.setup, memory_fraction=share / 2))
-    bytes_a_share = (memory.cache_bytes - start_server(halved, e.load).memory.cache_bytes) / (
-        share / 2
-    )
+    lost_bytes = memory.cache_bytes - start_server(halved, estimate.load).memory.cache_bytes
+    bytes_a_share = lost_bytes / (share / 2)
     if bytes_a_share <= 0:
         return
     needed = max((each.running or 0) * each.memory.request_bytes for each in expected)
-    least, most = 1.05 * memory.request_bytes, min(needed, memory.cache_bytes)
-    for size in (least + (most - least) * (step / _STEPS) ** 1.5 for step in range(_STEPS)):
-        tokens = float(f"{size / memory.request_bytes * e.max_context:.2g}")
+    least = _LEAST_CACHE_REQUESTS * memory.request_bytes
+    most = min(needed, memory.cache_bytes)
+    for step in range(_STEPS):
+        size = least + (most - least) * (step / _STEPS) ** _SMALL_CACHE_BIAS
+        tokens = float(f"{size / memory.request_bytes * estimate.max_context:.2g}")
         smaller = share - (memory.cache_bytes - size) / bytes_a_share
-        yield f"about {tokens:,.0f} tokens", d.device, {"memory_fraction": smaller}
+        yield Scenario(
+            f"about {tokens:,.0f} tokens", deployment.device, {"memory_fraction": smaller}
+        )
 
 
-def _batch_limit(d: Deployment, expected: Sequence[Estimate]) -> Forms:
-    if max(e.running or 0 for e in expected) > 1:
-        for limit in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512):
-            if limit < max(e.max_seqs for e in expected):
-                yield f"{plural(limit, 'request')} at once", d.device, {"max_seqs": limit}
+def _batch_limit(deployment: Deployment, expected: Sequence[Estimate]) -> Iterator[Scenario]:
+    if max(estimate.running or 0 for estimate in expected) > 1:
+        for limit in _BATCH_LIMITS:
+            if limit < max(estimate.max_seqs for estimate in expected):
+                yield Scenario(
+                    f"{plural(limit, 'request')} at once", deployment.device, {"max_seqs": limit}
+                )
 
 
-def _slow_link(d: Deployment, _: Sequence[Estimate]) -> Forms:
-    if d.layout.tp > 1 and d.device.link != "none":
-        is_pcie = d.device.link.startswith("pcie")
+def _slow_link(deployment: Deployment, _: Sequence[Estimate]) -> Iterator[Scenario]:
+    if deployment.layout.tp > 1 and deployment.device.link != "none":
+        is_pcie = deployment.device.link.startswith("pcie")
         for lanes in (8, 4) if is_pcie else (16, 8):
-            rate = PCIE_BYTES_S * lanes / 16
-            if rate < (d.device.link_bytes_s or PCIE_BYTES_S):
+            rate = PCIE_BYTES_S * lanes / _FULL_LANES
+            if rate < (deployment.device.link_bytes_s or PCIE_BYTES_S):
                 link = f"pcie4x{lanes}"
-                device = dataclasses.replace(d.device, link=link, link_bytes_s=rate, mesh=False)
-                yield f"PCIe 4.0 x{lanes}", device, {}
+                device = dataclasses.replace(
+                    deployment.device, link=link, link_bytes_s=rate, mesh=False
+                )
+                yield Scenario(f"PCIe 4.0 x{lanes}", device, {})
 
 
-def _slow_format(d: Deployment, _: Sequence[Estimate]) -> Forms:
-    if d.weights.bits == 16:
-        yield "32-bit arithmetic", d.device, {"weights": "fp32", "weights_gib": None}
-    elif d.engine.is_server and d.weights.bits < 16 and d.weights.family != "bnb":
+def _slow_format(deployment: Deployment, _: Sequence[Estimate]) -> Iterator[Scenario]:
+    if deployment.weights.bits == 16:
+        yield Scenario(
+            "32-bit arithmetic", deployment.device, {"weights": "fp32", "weights_gib": None}
+        )
+    elif (
+        deployment.engine.is_server
+        and deployment.weights.bits < 16
+        and deployment.weights.family != "bnb"
+    ):
         # bitsandbytes' kernels stand for any that widen the weights before multiplying them.
-        like = "nf4" if d.weights.bits < 6 else "bnb-int8"
-        yield f"{d.weights.name} as slow as {like}", d.device, {"weights": like}
+        like = "nf4" if deployment.weights.bits < _LEAST_INT8_BITS else "bnb-int8"
+        yield Scenario(
+            f"{deployment.weights.name} as slow as {like}", deployment.device, {"weights": like}
+        )
 
 
-def _pcie_card(d: Deployment, _: Sequence[Estimate]) -> Forms:
-    chip, sxm, _size = d.device.slug.partition("-sxm")
+def _pcie_card(deployment: Deployment, _: Sequence[Estimate]) -> Iterator[Scenario]:
+    chip, sxm, _size = deployment.device.slug.partition("-sxm")
     for other in all_devices() if sxm else ():
         if other.slug.startswith(f"{chip}-") and "-sxm" not in other.slug:
-            yield other.name, other, {}
+            yield Scenario(other.name, other, {})
 
 
-def _throttled(d: Deployment, _: Sequence[Estimate]) -> Forms:
-    rates = [f.name for f in dataclasses.fields(Device) if f.name.endswith(("flops", "_ops"))]
+def _throttled(deployment: Deployment, _: Sequence[Estimate]) -> Iterator[Scenario]:
+    rates = [
+        item.name for item in dataclasses.fields(Device) if item.name.endswith(("flops", "_ops"))
+    ]
     rates.append("bandwidth_bytes_s")
-    for share in _geometric(0.03, 0.85):
+    for share in _geometric(*_THROTTLED_SHARES):
         slower: dict[str, Any] = {
-            name: share * rate for name in rates if (rate := getattr(d.device, name))
+            name: share * rate for name in rates if (rate := getattr(deployment.device, name))
         }
-        yield f"{share:.0%} of its speed", dataclasses.replace(d.device, **slower), {}
+        yield Scenario(
+            f"{share:.0%} of its speed", dataclasses.replace(deployment.device, **slower), {}
+        )
 
 
 FAULTS = (
-    Fault("eager", "No CUDA graphs", (1, 1), _eager, {
-        "vllm": "Drop --enforce-eager; the start-up log should show CUDA graphs being captured.",
-        "sglang": "Drop --disable-cuda-graph, and see --cuda-graph-max-bs.",
-        "": "Turn CUDA graphs on, for batches up to your largest.",
-    }),
-    Fault("transformers", "Plain transformers", (1, 0.5), _transformers, {
-        "": "If the model runs through transformers' generate(), serve it with vLLM or SGLang.",
-    }),
-    Fault("cpu_offload", "Weights spilled to the CPU", (1, 0.5), _spill, {
-        "llamacpp": "Look for 'offloaded N/M layers' in the log, or a CPU share in `ollama ps`. "
-        "Set -ngl 99, with smaller weights or a shorter context if it won't fit.",
-        "": "Look for -ngl, --cpu-offload-gb or device_map='auto', and at the memory in use in "
+    Fault(
+        name="eager",
+        title="No CUDA graphs",
+        scenarios=_eager,
+        advice="Turn CUDA graphs on, for batches up to your largest.",
+    ),
+    Fault(
+        name="transformers",
+        title="Plain transformers",
+        odds=Odds(many_users=0.5),
+        scenarios=_transformers,
+        advice="If the model runs through transformers' generate(), serve it with vLLM or SGLang.",
+    ),
+    Fault(
+        name="cpu_offload",
+        title="Weights spilled to the CPU",
+        odds=Odds(many_users=0.5),
+        scenarios=_spill,
+        advice="Look for -ngl, --cpu-offload-gb or device_map='auto', and at the memory in use in "
         "nvidia-smi.",
-    }),
-    Fault("full_cache", "A full KV cache", (1, 1.5), _full_cache, {
-        "vllm": "Look for 'GPU KV cache size' and for preemptions in the log. Raise "
-        "--gpu-memory-utilization, stop other users of the GPU, or set --kv-cache-dtype fp8.",
-        "sglang": "Look for max_total_num_tokens in the log, and raise --mem-fraction-static.",
-        "": "Look for the cache's size in the log, and raise the engine's share of memory.",
-    }),
-    Fault("batch_limit", "A batch limit", (1, 1.5), _batch_limit, {
-        "vllm": "Raise --max-num-seqs, and any limit on concurrency in a proxy or the client.",
-        "sglang": "Raise --max-running-requests, and any limit in a proxy or the client.",
-        "llamacpp": "Raise -np, or OLLAMA_NUM_PARALLEL.",
-        "": "Raise the engine's largest batch size, and any limit in a proxy or the client.",
-    }),
-    Fault("slow_link", "Tensor parallelism over slow PCIe", (1, 1), _slow_link, {
-        "": "Run `nvidia-smi topo -m`: NV# is NVLink; PIX, PHB and SYS are PCIe. Over PCIe, prefer "
-        "a replica on each GPU, or pipeline parallelism.",
-    }),
-    Fault("slow_format", "A format with no fast kernel", (0.4, 0.4), _slow_format, {
-        "": "Look for the data type and the quantisation kernel in the start-up log. Leave them "
+    ),
+    Fault(
+        name="full_cache",
+        title="A full KV cache",
+        odds=Odds(many_users=1.5),
+        scenarios=_full_cache,
+        advice="Look for the cache's size in the log, and raise the engine's share of memory.",
+    ),
+    Fault(
+        name="batch_limit",
+        title="A batch limit",
+        odds=Odds(many_users=1.5),
+        scenarios=_batch_limit,
+        advice="Raise the engine's largest batch size, and any limit in a proxy or the client.",
+    ),
+    Fault(
+        name="slow_link",
+        title="Tensor parallelism over slow PCIe",
+        scenarios=_slow_link,
+        advice="Run `nvidia-smi topo -m`: NV# is NVLink; PIX, PHB and SYS are PCIe. Over PCIe, "
+        "prefer a replica on each GPU, or pipeline parallelism.",
+    ),
+    Fault(
+        name="slow_format",
+        title="A format with no fast kernel",
+        odds=Odds(few_users=0.4, many_users=0.4),
+        scenarios=_slow_format,
+        advice="Look for the data type and the quantisation kernel in the start-up log. Leave them "
         "for the engine to choose, or try a checkpoint in another format.",
-    }),
-    Fault("pcie_card", "A PCIe card, not the SXM one", (1, 1), _pcie_card, {
-        "": "Run `nvidia-smi -L`, or `tokroof detect`, on the server.",
-    }),
-    Fault("throttled", "A throttled or shared device", (0.3, 0.3), _throttled, {
-        "llamacpp": "See that the log names the GPU and not only the CPU. Look at other processes, "
-        "the power mode and the temperature; on a CPU, at -t and the build's instruction sets.",
-        "": "Look at its clocks, power limit, temperature and other processes under load: "
+    ),
+    Fault(
+        name="pcie_card",
+        title="A PCIe card, not the SXM one",
+        scenarios=_pcie_card,
+        advice="Run `nvidia-smi -L`, or `tokroof detect`, on the server.",
+    ),
+    Fault(
+        name="throttled",
+        title="A throttled or shared device",
+        odds=Odds(few_users=0.3, many_users=0.3),
+        scenarios=_throttled,
+        advice="Look at its clocks, power limit, temperature and other processes under load: "
         "`nvidia-smi -q -d PERFORMANCE,POWER,PIDS`, or the system's monitor.",
-    }),
-)  # fmt: skip
+    ),
+)

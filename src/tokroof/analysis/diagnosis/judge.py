@@ -1,7 +1,9 @@
 """`diagnose`: the verdict, with its causes or what would help."""
 
 import dataclasses
+import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tokroof.analysis.diagnosis.causes import Cause, rank_causes
 from tokroof.analysis.diagnosis.changes import Change, helpful_changes
@@ -12,6 +14,7 @@ from tokroof.analysis.observed import Observation, Observed, Results, observe
 from tokroof.core.display import Displayed
 from tokroof.core.estimate import Estimate, Fix
 from tokroof.core.predict import predict
+from tokroof.core.remarks import remark
 from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.load import Load
 from tokroof.core.specs.setup import Setup
@@ -81,38 +84,49 @@ def diagnose(
     return result
 
 
-def _spilled(d: Deployment, fixes: tuple[Fix, ...]) -> Deployment | None:
+def _spilled(deployment: Deployment, fixes: tuple[Fix, ...]) -> Deployment | None:
     """llama.cpp runs what doesn't fit by leaving part of it on the CPU."""
     for fix in fixes:
         offloaded = fix.setup.cpu_layers, fix.setup.cpu_experts
-        if offloaded != (d.setup.cpu_layers, d.setup.cpu_experts):
-            return resolve(d.model, d.device, fix.setup)
+        if offloaded != (deployment.setup.cpu_layers, deployment.setup.cpu_experts):
+            return resolve(deployment.model, deployment.device, fix.setup)
     return None
 
 
-def _assumed(d: Deployment) -> list[str]:
-    """What neither a flag nor the results said. A wrong guess judges another server."""
-    s = d.setup
-    guesses = {
-        f"{d.weights.name} weights (--weights)": not (s.weights or s.weights_gib or d.model.gguf),
-        "one GPU (--gpu-count)": d.device.link != "none" and d.layout.gpus == 1 and not s.gpu_count,
-        f"{d.engine.title} (--engine)": not (s.engine or s.engine_version),
-        "its current version (--engine-version)": not (s.engine_version or s.engine_date),
-    }
-    made = ", ".join(words for words, guessed in guesses.items() if guessed)
-    return [f"Assumed, so set any that is wrong: {made}."] if made else []
+def _assumed(deployment: Deployment) -> list[str]:
+    """A note of what had to be guessed. With a wrong guess, the verdict is on another server."""
+    setup, guesses = deployment.setup, []
+    if not (setup.weights or setup.weights_gib or deployment.model.gguf):
+        guesses.append("{format} weights ({weights})")
+    if deployment.device.link != "none" and deployment.layout.gpus == 1 and not setup.gpu_count:
+        guesses.append("one GPU ({gpu_count})")
+    if not (setup.engine or setup.engine_version):
+        guesses.append("{title} ({engine})")
+    if not (setup.engine_version or setup.engine_date):
+        guesses.append("its current version ({engine_version})")
+    if not guesses:
+        return []
+    template = "Assumed " + ", ".join(guesses) + ". Set any that is wrong."
+    return [remark(template, format=deployment.weights.name, title=deployment.engine.title)]
 
 
-def _telling(points: tuple[CheckedPoint, ...], verdict: Verdict) -> int:
+class _Rank(NamedTuple):
+    has_verdict: bool
+    has_speed: bool
+    size: float
+
+
+def _most_telling(points: tuple[CheckedPoint, ...], verdict: Verdict) -> int:
     """The point that is furthest out, or where none is, the one with the most traffic."""
 
-    def rank(index: int) -> tuple[bool, bool, float]:
-        p = points[index]
-        worst = max(p.slowness.get(m, -1e9) for m in (SPEEDS if p.speed else ["ttft_ms"]))
-        return (
-            p.verdict == verdict,
-            bool(p.speed),
-            worst if verdict == "slow" else p.estimate.running or 0,
+    def rank(index: int) -> _Rank:
+        point = points[index]
+        metrics = SPEEDS if point.speed else ["ttft_ms"]
+        worst = max(point.slowness.get(metric, -math.inf) for metric in metrics)
+        return _Rank(
+            has_verdict=point.verdict == verdict,
+            has_speed=bool(point.speed),
+            size=worst if verdict == "slow" else point.estimate.running or 0,
         )
 
     return max(range(len(points)), key=rank)
@@ -120,20 +134,21 @@ def _telling(points: tuple[CheckedPoint, ...], verdict: Verdict) -> int:
 
 def judge(seen: Observed) -> Diagnosis:
     """The diagnosis of measurements that are already matched with a deployment."""
-    d = seen.deployment
-    notes = [*seen.notes, *_assumed(d)]
-    described = predict(d, max((p.load for p in seen.points), key=lambda load: load.total_tokens))
+    deployment = seen.deployment
+    notes = [*seen.notes, *_assumed(deployment)]
+    longest = max((point.load for point in seen.points), key=lambda load: load.total_tokens)
+    described = predict(deployment, longest)
     fixes = () if described.fits else find_fixes(described)
-    if spilled := _spilled(d, fixes):
-        notes.append("The expected speeds are with the fewest layers on the CPU that make it fit.")
-    points = tuple(check(spilled or d, point) for point in seen.points)
+    if spilled := _spilled(deployment, fixes):
+        notes.append("The expected speeds assume just enough layers on the CPU for it to fit.")
+    points = tuple(check(spilled or deployment, point) for point in seen.points)
     ttft_verdict = overall(points, ["ttft_ms"])
     verdict = overall(points, SPEEDS) or ttft_verdict or "impossible"
     if any(point.verdict == "impossible" for point in points):
         verdict = "impossible"
     elif spilled:
         verdict = "slow"
-    at = _telling(points, verdict)
+    at = _most_telling(points, verdict)
     point, speed = points[at], points[at].speed
     measured = point.measured[speed] if speed else None
     causes: tuple[Cause, ...] = ()
@@ -141,14 +156,15 @@ def judge(seen: Observed) -> Diagnosis:
     users = None
     if verdict == "slow":
         healthy = [each.estimate for each in points]
-        causes = rank_causes(seen.points, healthy, at, speed, "cpu_offload" if spilled else None)
+        known = "cpu_offload" if spilled else None
+        causes = rank_causes(seen.points, healthy, at=at, speed=speed, known=known)
     elif speed and measured and verdict == "normal":
         changes = helpful_changes(point.estimate, speed, measured)
     elif measured and len(seen.points[at].measured) == 1:  # a lone figure may be a mistaken one
-        users = plausible_users(d, point.load, measured)
+        users = plausible_users(deployment, point.load, measured)
     return Diagnosis(
-        model=d.model.name,
-        gpu=d.device.slug,
+        model=deployment.model.name,
+        gpu=deployment.device.slug,
         fits=described.fits,
         verdict=verdict,
         ttft_verdict=ttft_verdict,

@@ -15,6 +15,8 @@ from tokroof.inputs.constants import ideal_coefficients
 
 _MARGIN = 1.1  # for boost clocks, on-chip caches and the clocks of a short run
 _BUDGET_TOKENS_A_USER = 4
+# From 2 to about 15,000, in eight steps for each doubling.
+_USER_COUNTS = sorted({round(2 ** (step / 8)) for step in range(8, 8 * 14)})
 
 
 def limit_tok_s(deployment: Deployment, load: Load, speed: str) -> float:
@@ -79,12 +81,12 @@ def is_impossible(deployment: Deployment, load: Load, measured: dict[str, float]
     return measured.get("total_tok_s", 0) > _MARGIN * serve(unlimited, steady).output_tok_s
 
 
-def plausible_users(d: Deployment, load: Load, total_tok_s: float) -> int | None:
+def plausible_users(deployment: Deployment, load: Load, total_tok_s: float) -> int | None:
     """The number of users at which this would be an ordinary total, if there is one."""
     lengths = dataclasses.replace(load, rate=None, batch=None, requests=None)
     within = None
-    for users in sorted({round(2 ** (step / 8)) for step in range(8, 8 * 14)}):
-        expected = predict(d, dataclasses.replace(lengths, users=users))
+    for users in _USER_COUNTS:
+        expected = predict(deployment, dataclasses.replace(lengths, users=users))
         if not expected.total_tok_s:
             break
         if expected.total_tok_s >= total_tok_s:

@@ -35,11 +35,13 @@ class CheckedPoint(AtLoad):
     estimate: Estimate = field(repr=False, compare=False)
 
 
-def _word(slowness: Sequence[float]) -> Verdict | None:
+def _verdict_of(slowness: Sequence[float]) -> Verdict | None:
     """A batch limit speeds up each token as it cuts the total, so the worse figure decides."""
     if not slowness:
         return None
-    return "slow" if max(slowness) > 1 else "fast" if fmean(slowness) < -1 else "normal"
+    if max(slowness) > 1:
+        return "slow"
+    return "fast" if fmean(slowness) < -1 else "normal"
 
 
 def _telling_speed(seen: Observation, slowness: dict[str, float]) -> str | None:
@@ -54,40 +56,49 @@ def _telling_speed(seen: Observation, slowness: dict[str, float]) -> str | None:
     return "total_tok_s" if (seen.load.users or seen.load.batch or 1) > 1 else "user_tok_s"
 
 
-def check(d: Deployment, seen: Observation) -> CheckedPoint:
+def check(deployment: Deployment, seen: Observation) -> CheckedPoint:
     """Judge one point."""
-    load, e = seen.load, predict(d, seen.load)
+    load, estimate = seen.load, predict(deployment, seen.load)
     measured = dict(seen.measured)
     if "tpot_ms" in measured:
         measured["user_tok_s"] = 1e3 / measured["tpot_ms"]
     slowness = {
-        metric: log_slower(metric, value, getattr(e, metric))
-        / (half_range(e, metric) + _REPEATABILITY)
+        metric: log_slower(metric, value, getattr(estimate, metric))
+        / (half_range(estimate, metric) + _REPEATABILITY)
         for metric, value in seen.measured.items()
-        if e.fits
+        if estimate.fits
     }
     speed = _telling_speed(seen, slowness)
     # Software that interrupts decoding less can give each user more than the ideal schedule does.
-    limit = max(limit_tok_s(d, load, speed), getattr(e, speed)) if speed and e.fits else None
-    verdict = _word([slowness[metric] for metric in SPEEDS if metric in slowness])
+    limit = (
+        max(limit_tok_s(deployment, load, speed), getattr(estimate, speed))
+        if speed and estimate.fits
+        else None
+    )
+    verdict = _verdict_of([slowness[metric] for metric in SPEEDS if metric in slowness])
     return CheckedPoint(
-        **load_fields(e),
+        **load_fields(estimate),
         measured=measured,
-        expected={metric: getattr(e, metric) for metric in e.ranges},
-        ranges=e.ranges,
-        verdict="impossible" if not e.fits or is_impossible(d, load, measured) else verdict,
-        ttft_verdict=_word([slowness["ttft_ms"]] if "ttft_ms" in slowness else []),
+        expected={metric: getattr(estimate, metric) for metric in estimate.ranges},
+        ranges=estimate.ranges,
+        verdict="impossible"
+        if not estimate.fits or is_impossible(deployment, load, measured)
+        else verdict,
+        ttft_verdict=_verdict_of([slowness["ttft_ms"]] if "ttft_ms" in slowness else []),
         speed=speed,
         limit_tok_s=limit,
         share_of_limit=measured[speed] / limit if speed and limit else None,
         slowness=slowness,
-        estimate=e,
+        estimate=estimate,
     )
 
 
 def overall(points: Sequence[CheckedPoint], metrics: Sequence[str]) -> Verdict | None:
     """Slow where a figure is slow on average over the points, or far out at any."""
-    series = [[p.slowness[metric] for p in points if metric in p.slowness] for metric in metrics]
+    series = [
+        [point.slowness[metric] for point in points if metric in point.slowness]
+        for metric in metrics
+    ]
     if any(value > _FAR_OUT for values in series for value in values):
         return "slow"
-    return _word([fmean(values) for values in series if values])
+    return _verdict_of([fmean(values) for values in series if values])

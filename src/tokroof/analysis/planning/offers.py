@@ -1,6 +1,7 @@
 """The hardware that can be had, and what a number of replicas costs on it."""
 
 import dataclasses
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,12 +10,13 @@ from tokroof.analysis.planning.request import Ownership, PlanOptions
 from tokroof.core.specs.deployment import NODE_GPUS
 from tokroof.core.specs.device import Device
 from tokroof.core.specs.price import Price
+from tokroof.engines.registry import find_engine
 from tokroof.errors import InputError, did_you_mean
-from tokroof.inputs.engine_table import engine_name
 from tokroof.inputs.hardware.catalog import all_devices, load_device
 from tokroof.inputs.hardware.prices import load_prices
 
-_COUNTS = (1, 2, 4, NODE_GPUS, 2 * NODE_GPUS)
+_GPU_COUNTS = (1, 2, 4, NODE_GPUS, 2 * NODE_GPUS)  # in one replica
+_MACHINE_COUNTS = (2, 4, 8)  # for a model that no single instance holds
 _DESK_GPUS = 4  # the most cards that a desktop machine takes
 
 
@@ -32,24 +34,34 @@ class Bill(NamedTuple):
         return Bill(round(self.usd_per_hour * count, 9), count, self.price, purchase)
 
 
+class Unit(NamedTuple):
+    """The smallest thing that is sold: an instance or a machine."""
+
+    gpus: int
+    bill: Bill
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Offer:
     """Replicas of `gpu_count` devices, and the units in which those are sold."""
 
     device: Device
     gpu_count: int
-    units: tuple[tuple[int, Bill], ...]  # the GPUs in a unit, and its cost
+    units: tuple[Unit, ...]  # smallest first
 
     @property
     def machines(self) -> int:
         """How many instances one replica spans."""
-        return -(-self.gpu_count // self.units[0][0])
+        return math.ceil(self.gpu_count / self.units[0].gpus)
 
     def bill(self, replicas: int) -> Bill:
         """The cheapest units of one kind that hold these replicas."""
         if self.machines > 1:
-            return self.units[0][1].times(replicas * self.machines)
-        bills = (unit.times(-(-replicas // (gpus // self.gpu_count))) for gpus, unit in self.units)
+            return self.units[0].bill.times(replicas * self.machines)
+        bills = (
+            unit.bill.times(math.ceil(replicas / (unit.gpus // self.gpu_count)))
+            for unit in self.units
+        )
         return min(bills, key=lambda bill: bill.usd_per_hour)
 
 
@@ -65,7 +77,9 @@ def named_devices(options: PlanOptions) -> list[Device]:
 def find_offers(options: PlanOptions) -> list[Offer]:
     """Everything that passes the filters. Only a fixed layout can span instances."""
     offers = _bought(options, options.buy) if options.buy else _rented(options)
-    kept = [o for o in offers if not options.classes or o.device.kind in options.classes]
+    kept = [
+        offer for offer in offers if not options.classes or offer.device.kind in options.classes
+    ]
     if kept:
         return kept
     if offers:
@@ -79,23 +93,32 @@ def find_offers(options: PlanOptions) -> list[Offer]:
 
 def spanning(offers: list[Offer]) -> list[Offer]:
     """Replicas over several whole instances, for a model that no single one holds."""
-    full = (o for o in offers if o.gpu_count == o.units[0][0] == NODE_GPUS)
-    return [Offer(o.device, n * NODE_GPUS, o.units[:1]) for o in full for n in (2, 4, 8)]
+    full = (offer for offer in offers if offer.gpu_count == offer.units[0].gpus == NODE_GPUS)
+    return [
+        Offer(offer.device, machines * NODE_GPUS, offer.units[:1])
+        for offer in full
+        for machines in _MACHINE_COUNTS
+    ]
 
 
 def _counts(options: PlanOptions) -> tuple[int, ...]:
-    s = options.setup
-    if s.gpu_count or s.tp or (s.price and not s.pp):
-        return (s.gpu_count or (s.tp or s.ep or 1) * (s.pp or 1),)
-    return (s.pp or 1,) if s.price else tuple(count * (s.pp or 1) for count in _COUNTS)
+    setup = options.setup
+    if setup.gpu_count or setup.tp or (setup.price and not setup.pp):
+        return (setup.gpu_count or (setup.tp or setup.ep or 1) * (setup.pp or 1),)
+    return (
+        (setup.pp or 1,) if setup.price else tuple(count * (setup.pp or 1) for count in _GPU_COUNTS)
+    )
 
 
 def _rented(options: PlanOptions) -> list[Offer]:
     setup, counts, named = options.setup, _counts(options), named_devices(options)
     if setup.price:
-        return [Offer(named[0], counts[0], ((counts[0], Bill(setup.price)),))]
-    if setup.engine and engine_name(setup.engine) == "mlx" and not (named or setup.prices):
-        raise InputError("MLX needs a Mac, and none has a rental price; add --buy.", field="engine")
+        return [Offer(named[0], counts[0], (Unit(counts[0], Bill(setup.price)),))]
+    engine = find_engine(setup.engine) if setup.engine else None
+    if engine and engine.needs_mac and not (named or setup.prices):
+        raise InputError(
+            f"{engine.title} needs a Mac, and none has a rental price; add --buy.", field="engine"
+        )
     prices = load_prices(setup.prices)
     known = sorted({price.provider.lower() for price in prices})
     providers = [name.lower() for name in options.providers]
@@ -112,18 +135,18 @@ def _rented(options: PlanOptions) -> list[Offer]:
             sizes[price.gpu].setdefault(price.gpu_count, Bill(price.usd_per_hour, price=price))
     offers = []
     for device in named or [device for device in all_devices() if device.slug in sizes]:
-        units = sorted(sizes[device.slug].items())
+        units = [Unit(gpus, bill) for gpus, bill in sorted(sizes[device.slug].items())]
         for count in counts:
-            holding = [unit for unit in units if unit[0] >= count]
+            holding = [unit for unit in units if unit.gpus >= count]
             if not holding and len(counts) == 1 and count > NODE_GPUS:
-                holding = [unit for unit in units if unit[0] == NODE_GPUS]
+                holding = [unit for unit in units if unit.gpus == NODE_GPUS]
             if holding and (count <= NODE_GPUS or len(counts) == 1):
                 offers.append(Offer(device, count, tuple(holding)))
     return offers
 
 
-def _bought(options: PlanOptions, own: Ownership) -> list[Offer]:
-    given = {load_device(name).slug: usd for name, usd in own.purchase_usd.items()}
+def _bought(options: PlanOptions, ownership: Ownership) -> list[Offer]:
+    given = {load_device(name).slug: usd for name, usd in ownership.purchase_usd.items()}
     counts, devices = _counts(options), named_devices(options)
     for device in () if devices else all_devices():
         if device.slug in given or device.price_usd:
@@ -132,14 +155,15 @@ def _bought(options: PlanOptions, own: Ownership) -> list[Offer]:
     offers = []
     for device in devices:
         each_usd = given.get(device.slug, device.price_usd)
-        whole = device.shares_memory
-        most = 1 if whole else NODE_GPUS if device.kind == "datacenter" else _DESK_GPUS
-        watts = (device.tdp_w or 0) if own.watts is None else own.watts
+        is_whole_machine = device.shares_memory
+        most_cards = NODE_GPUS if device.kind == "datacenter" else _DESK_GPUS
+        most = 1 if is_whole_machine else most_cards
+        watts = (device.tdp_w or 0) if ownership.watts is None else ownership.watts
         for count in counts:
-            if each_usd and (count <= most or (len(counts) == 1 and not whole)):
-                usd = each_usd * count + (0 if whole else own.host_usd)
-                unit = Bill(own.usd_per_hour(usd, watts * count), purchase_usd=usd)
-                offers.append(Offer(device, count, ((count, unit),)))
+            if each_usd and (count <= most or (len(counts) == 1 and not is_whole_machine)):
+                usd = each_usd * count + (0 if is_whole_machine else ownership.host_usd)
+                bill = Bill(ownership.usd_per_hour(usd, watts * count), purchase_usd=usd)
+                offers.append(Offer(device, count, (Unit(count, bill),)))
     return offers
 
 

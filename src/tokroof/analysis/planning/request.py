@@ -27,9 +27,10 @@ class Target:
         check_range("headroom", self.headroom, 0, 10)
 
     def excess(self, ttft_ms: float, tpot_ms: float) -> float:
-        """The larger of the two latencies over its limit. Up to 1 meets the target."""
-        first = ttft_ms / (self.ttft_s * 1e3) if self.ttft_s else 0
-        return max(first, tpot_ms / (self.tpot_s * 1e3) if self.tpot_s else 0)
+        """The larger ratio of a latency to its limit. A ratio of 1 or less meets the target."""
+        ttft_ratio = ttft_ms / (self.ttft_s * 1e3) if self.ttft_s else 0
+        tpot_ratio = tpot_ms / (self.tpot_s * 1e3) if self.tpot_s else 0
+        return max(ttft_ratio, tpot_ratio)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -99,7 +100,10 @@ class PlanOptions:
         if self.formats and self.setup.weights:
             raise InputError("--weights already fixes the format; drop --formats.", field="formats")
         if self.setup.weights_gib and self.formats:
-            raise InputError("--weights-gib sizes one format; use --weights.", field="formats")
+            raise InputError(
+                "--weights-gib is the size of one format; give --weights, not --formats.",
+                field="formats",
+            )
         for name in ("price", "memory"):
             if getattr(self.setup, name) and len(self.gpus) != 1:
                 raise InputError(f"--{name} is for one GPU; name it with --gpus.", field=name)

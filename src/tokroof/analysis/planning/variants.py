@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokroof.analysis.planning.offers import Offer
 from tokroof.analysis.planning.request import PlanOptions
@@ -17,20 +17,49 @@ from tokroof.core.specs.model import Model
 from tokroof.core.specs.setup import Setup
 from tokroof.engines.base import EngineRules
 from tokroof.engines.layout import tp_obstacle
-from tokroof.engines.registry import choose_engine
+from tokroof.engines.registry import USUAL_LOCAL, choose_engine, find_engine
 from tokroof.engines.resolve import resolve
 from tokroof.errors import InputError
 from tokroof.inputs.formats import weight_bytes, weight_format
 
-_SERVER_LIMITS = ((8192, 1024), (2048, 256), (1024, 64))  # token budget, most requests
+
+class _Limits(NamedTuple):
+    token_budget: int
+    max_seqs: int
+
+
+_SERVER_LIMITS = (_Limits(8192, 1024), _Limits(2048, 256), _Limits(1024, 64))
 _SLOTS = (16, 64)  # for the engines whose default batch is small
 _SPARE_SHARE = 0.01  # of a GPU's memory, so that a small error doesn't stop the server starting
-_LARGE_SHARE = 0.2
+_LARGE_SHARE = 0.2  # runtime memory above this share of the KV cache makes lower limits worth a try
+# The least share of a format's size that the GPUs must hold. Engines narrow FP32 to 16 bits.
+_LEAST_STORED_SHARE, _LEAST_STORED_SHARE_FP32 = 0.9, 0.5
 
-Changes = dict[str, Any]
+Changes = dict[str, Any]  # to the fields of `Setup`
 
 
-@dataclass(eq=False, repr=False)
+class _Format(NamedTuple):
+    weight_bits: float
+    engine: EngineRules
+    changes: Changes
+
+
+class _Layout(NamedTuple):
+    changes: Changes
+    is_unchecked: bool = False
+
+
+class _Rank(NamedTuple):
+    """Of variants that cost the same, the one with the lowest rank wins."""
+
+    negative_weight_bits: float
+    has_quantised_cache: bool
+    is_unchecked: bool
+    gpu_count: int
+    memory_gb: float | None
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
 class Variant:
     """One replica that the search may try. It is resolved only when it is needed."""
 
@@ -39,7 +68,9 @@ class Variant:
     fixed: Setup
     changes: Changes
     load: Load
-    wary: bool  # an unchecked layout of the search's own, which must hold at the slow end too
+    # The search chose a layout that no measurement has checked. It must meet the target even at
+    # the slow end of the ranges.
+    is_unchecked: bool
     siblings: list["Variant"]  # all those on this offer
     usual: "Variant | None"  # the same with the engine's default limits, where this has others
     refusal: InputError | None = None
@@ -51,17 +82,17 @@ class Variant:
             return None
         setup = dataclasses.replace(self.fixed, **self.changes)
         try:
-            d = resolve(self.model, self.offer.device, setup)
+            deployment = resolve(self.model, self.offer.device, setup)
         except InputError as error:
             self.refusal = error
             return None
-        server = start_server(d, self.load)
+        server = start_server(deployment, self.load)
         memory = server.memory
         spare = 0 if setup.memory_fraction else _SPARE_SHARE * memory.total_bytes
         starts = (
             memory.cache_bytes >= memory.request_bytes + spare and not server.is_fraction_raised
         )
-        return d if starts else None
+        return deployment if starts else None
 
     def _may_beat(self, usual: Deployment) -> bool:
         """Under a rate, limits matter only where they bind or take much of the cache's memory."""
@@ -82,12 +113,26 @@ def list_variants(
     for offer in offers:
         siblings: list[Variant] = []
         for bits, engine, formats in _formats(model, offer, options):
-            for wary, layout in _layouts(model, offer, engine, setup):
-                rank = -bits, "kv_dtype" in formats, wary, offer.gpu_count, offer.device.memory_gb
+            for layout in _layouts(model, offer, engine, setup):
+                rank = _Rank(
+                    negative_weight_bits=-bits,
+                    has_quantised_cache="kv_dtype" in formats,
+                    is_unchecked=layout.is_unchecked,
+                    gpu_count=offer.gpu_count,
+                    memory_gb=offer.device.memory_gb,
+                )
                 usual = None
                 for limits in _limits(offer.device, engine, load, setup):
-                    changes = formats | layout | limits
-                    variant = Variant(model, offer, setup, changes, load, wary, siblings, usual)
+                    variant = Variant(
+                        model=model,
+                        offer=offer,
+                        fixed=setup,
+                        changes=formats | layout.changes | limits,
+                        load=load,
+                        is_unchecked=layout.is_unchecked,
+                        siblings=siblings,
+                        usual=usual,
+                    )
                     siblings.append(variant)
                     ranked.append((rank, variant))
                     usual = usual or variant
@@ -109,32 +154,33 @@ def _weights(model: Model, device: Device, options: PlanOptions) -> list[str | N
             "nvfp4" if engine.is_server and device.fp4_flops else engine.usual_format(4)
         )
     if options.buy and engine.is_server and not setup.engine and device.kind != "datacenter":
-        narrower += ["Q8_0", "Q4_K_M"][: len(narrower)]  # what people run on their own cards
+        local = find_engine(USUAL_LOCAL)  # what people run on their own cards
+        narrower += map(local.usual_format, (8, 4) if options.allow_4bit else (8,))
     bits = weight_format(model.weights).bits
     return [None, *(name for name in narrower if weight_format(name).bits < bits - 1)]
 
 
-def _formats(
-    model: Model, offer: Offer, options: PlanOptions
-) -> Iterator[tuple[float, EngineRules, Changes]]:
+def _formats(model: Model, offer: Offer, options: PlanOptions) -> Iterator[_Format]:
     setup, device = options.setup, offer.device
     names = _weights(model, device, options)
     asked = options.formats or setup.weights
     wide_only = asked and all(weight_format(name or "").bits >= 16 for name in names)
     for name in names:
         weights = weight_format(name or model.weights)
-        # A quick bound, which spares resolving what can't fit. Engines narrow FP32 to 16 bits.
+        # A quick bound, which spares resolving what can't fit.
         size = weight_bytes(model, weights)
-        least = (size.dense + size.experts) * (0.5 if weights.bits > 16 else 0.9)
+        share = _LEAST_STORED_SHARE_FP32 if weights.bits > 16 else _LEAST_STORED_SHARE
+        least = (size.dense + size.experts) * share
         elsewhere = setup.cpu_layers or setup.cpu_experts or setup.weights_gib
         if least > offer.gpu_count * (device.usable_bytes or 0) and not elsewhere:
             continue
         engine = choose_engine(model, device, setup, name)
         if engine.is_server and not setup.engine and _is_exotic(offer):
             continue
-        yield weights.bits, engine, {"weights": name}
+        yield _Format(weights.bits, engine, {"weights": name})
         if engine.quantised_caches and not setup.kv_dtype and not wide_only:
-            yield weights.bits, engine, {"weights": name, "kv_dtype": engine.quantised_caches[0]}
+            changes = {"weights": name, "kv_dtype": engine.quantised_caches[0]}
+            yield _Format(weights.bits, engine, changes)
 
 
 def _is_exotic(offer: Offer) -> bool:
@@ -144,32 +190,33 @@ def _is_exotic(offer: Offer) -> bool:
     return device.kind != "datacenter" and (several or device.vendor == "Intel")
 
 
-def _layouts(
-    model: Model, offer: Offer, engine: EngineRules, setup: Setup
-) -> Iterator[tuple[bool, Changes]]:
+def _layouts(model: Model, offer: Offer, engine: EngineRules, setup: Setup) -> Iterator[_Layout]:
     count = offer.gpu_count
     usual: Changes = {"gpu_count": count if count > 1 else None}
-    yield False, usual
+    yield _Layout(usual)
     if count == 1 or not engine.is_server or setup.tp or setup.pp or setup.ep:
         return
     if tp_obstacle(model, count) or count > NODE_GPUS:
         return
     if model.expert_blocks:
-        yield False, usual | {"tp": count, "ep": count}
+        yield _Layout(usual | {"tp": count, "ep": count})
     if offer.device.link.startswith("pcie"):  # all-reduces are slow there, so stages may pay
-        yield True, usual | {"pp": 2}
+        yield _Layout(usual | {"pp": 2}, is_unchecked=True)
 
 
 def _limits(device: Device, engine: EngineRules, load: Load, setup: Setup) -> list[Changes]:
     tier = engine.tier(device)
     if engine.is_server:
-        pairs = [(tier.token_budget, tier.max_seqs), *_SERVER_LIMITS]
+        pairs = [_Limits(tier.token_budget, tier.max_seqs), *_SERVER_LIMITS]
     else:
-        slots = [n for n in _SLOTS if n > tier.max_seqs and load.users != 1]
-        pairs = [(tier.token_budget, n) for n in (tier.max_seqs, *slots)]
+        slots = [seqs for seqs in _SLOTS if seqs > tier.max_seqs and load.users != 1]
+        pairs = [_Limits(tier.token_budget, seqs) for seqs in (tier.max_seqs, *slots)]
     # An engine that can't split a prompt must have room for the longest in one step.
     least = 0 if engine.chunked_prefill or not engine.is_server else setup.max_context or 0
-    chosen = {(setup.token_budget or max(b, least), setup.max_seqs or n): None for b, n in pairs}
+    chosen = dict.fromkeys(
+        _Limits(setup.token_budget or max(budget, least), setup.max_seqs or seqs)
+        for budget, seqs in pairs
+    )
     return [
         {
             "token_budget": setup.token_budget if budget == tier.token_budget else budget,

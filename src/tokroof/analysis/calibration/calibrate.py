@@ -10,9 +10,9 @@ import numpy as np
 
 from tokroof.analysis.calibration.factors import (
     GROUPS,
+    Case,
     Floats,
     Predictor,
-    Question,
     fit,
     log_gap,
     log_measured,
@@ -24,6 +24,7 @@ from tokroof.benchmark.measurements import Measurements
 from tokroof.core.display import Displayed
 from tokroof.core.estimate import Estimate
 from tokroof.core.predict import predict
+from tokroof.core.remarks import remark
 from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.load import Load
 from tokroof.core.specs.profile import METRICS, SIZES, Figures, load_sizes
@@ -37,7 +38,10 @@ _MOST_FOLDS = 10  # with more loads than this, several are left out together
 _PRIOR_POINTS = 2  # what the shipped range counts for beside the errors of left-out points
 _GAP_DOUBT = 0.25  # the share of a server's gap from the expected speed that widens its ranges
 _REPEATABILITY = math.log(1.03)
-_POOR_FIT, _WIDE_GAP = 0.15, 1.5
+_POOR_FIT = 0.15  # a median error above this gets a warning
+_WIDE_GAP = 1.5  # so does a server this many times slower or faster than expected
+_RANGE_QUANTILE = 0.8
+_LENGTH_BINS = 4  # for each unit of natural log; lengths in one bin count as the same
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +94,7 @@ def calibrate(
     files = [results] if isinstance(results, str | os.PathLike | Measurements) else results
     seen = observe(model, gpu, files, load or Load(), setup)
     before = [predict(seen.deployment, point.load) for point in seen.points]
-    if short := next((e for e in before if not e.fits), None):
+    if short := next((estimate for estimate in before if not estimate.fits), None):
         raise InputError(
             f"As described, {short.model} is {show_bytes(short.memory.short_bytes)} short of "
             "fitting, so it can't have given these results; set --weights, --gpu-count or "
@@ -99,29 +103,28 @@ def calibrate(
     return fit_profile(seen, before)
 
 
+def _bin(tokens: int) -> int:
+    return round(_LENGTH_BINS * math.log(tokens))
+
+
 def _folds(loads: Sequence[Load]) -> list[int]:
-    """A number for each point. Repeats of a load share one, or they would vouch for each other."""
+    """Each point's fold. Repeats of a load share a fold, so that one can't predict another."""
     kinds = [
-        (
-            x.users,
-            x.rate,
-            x.batch,
-            *(round(4 * math.log(n)) for n in (x.input_tokens, x.total_tokens)),
-        )
-        for x in loads
+        (load.users, load.rate, load.batch, _bin(load.input_tokens), _bin(load.total_tokens))
+        for load in loads
     ]
     order = list(dict.fromkeys(kinds))
     return [order.index(kind) for kind in kinds]
 
 
-def _left_out(questions: Sequence[Question], measured: Floats, folds: Floats) -> Floats:
+def _left_out(cases: Sequence[Case], measured: Floats, folds: Floats) -> Floats:
     """Each figure as predicted from the other loads; NaN where none of them measured its metric."""
     predicted = np.full_like(measured, np.nan)
     for fold in set(folds) if len(set(folds)) > 1 else ():
         kept, out = np.flatnonzero(folds != fold).tolist(), np.flatnonzero(folds == fold).tolist()
-        logs = fit(Predictor([questions[i] for i in kept]), measured[kept]).logs
+        logs = fit(Predictor([cases[row] for row in kept]), measured[kept]).logs
         unseen = np.isnan(measured[kept]).all(axis=0)
-        predicted[out] = np.where(unseen, np.nan, Predictor([questions[i] for i in out])(logs))
+        predicted[out] = np.where(unseen, np.nan, Predictor([cases[row] for row in out])(logs))
     return predicted
 
 
@@ -130,43 +133,59 @@ def _log_range(prior: float, residuals: Floats, left_out: Floats, loads: Floats)
     tested = ~np.isnan(left_out)
     if not tested.any():
         return math.hypot(prior, np.nanmax(np.abs(residuals), initial=0))
-    seen, count = float(np.quantile(np.abs(left_out[tested]), 0.8)), len(set(loads[tested]))
+    seen, count = (
+        float(np.quantile(np.abs(left_out[tested]), _RANGE_QUANTILE)),
+        len(set(loads[tested])),
+    )
     blend = (_PRIOR_POINTS * prior + count * seen) / (_PRIOR_POINTS + count)
     return max(blend, seen, _REPEATABILITY)
 
 
 def _by_metric(values: Floats) -> dict[str, float]:
-    return {m: float(v) for m, v in zip(METRICS, values, strict=True) if not math.isnan(v)}
+    return {
+        metric: float(value)
+        for metric, value in zip(METRICS, values, strict=True)
+        if not math.isnan(value)
+    }
 
 
 def _median_errors(log_errors: Floats) -> dict[str, float]:
     columns = (np.abs(np.expm1(column[~np.isnan(column)])) for column in log_errors.T)
-    return _by_metric(np.array([np.median(c) if c.size else np.nan for c in columns]))
+    return _by_metric(
+        np.array([np.median(column) if column.size else np.nan for column in columns])
+    )
 
 
 def _table(name: str, figures: dict[str, float]) -> Figures:
     """Rounded as the file has them, so that a saved profile predicts the same."""
     low, high = LIMITS[name]
-    return tuple((key, float(f"{min(max(v, low), high):.4g}")) for key, v in figures.items())
+    return tuple(
+        (key, float(f"{min(max(value, low), high):.4g}")) for key, value in figures.items()
+    )
 
 
-def _with_profile(d: Deployment, profile: Profile) -> Deployment:
-    return resolve(d.model, d.device, dataclasses.replace(d.setup, profile=profile))
+def _with_profile(deployment: Deployment, profile: Profile) -> Deployment:
+    return resolve(
+        deployment.model, deployment.device, dataclasses.replace(deployment.setup, profile=profile)
+    )
 
 
 def fit_profile(seen: Observed, before: Sequence[Estimate]) -> Calibration:
     """The calibration for measurements that fit, given their uncalibrated estimates."""
-    d, loads = seen.deployment, [point.load for point in seen.points]
-    questions = [(d, load) for load in loads]
+    deployment, loads = seen.deployment, [point.load for point in seen.points]
+    cases = [(deployment, load) for load in loads]
     measured = log_measured([point.measured for point in seen.points])
-    predictor = Predictor(questions)
+    predictor = Predictor(cases)
     fitted = fit(predictor, measured)
     shipped, own = predictor(0 * fitted.logs), predictor(fitted.logs)
     kinds = np.array(_folds(loads), float)
-    left_out = _left_out(questions, measured, kinds % _MOST_FOLDS)
+    left_out = _left_out(cases, measured, kinds % _MOST_FOLDS)
 
     gap = log_gap(measured, shipped)
-    widths = [float(np.median([half_range(e, metric) for e in before])) for metric in METRICS]
+    widths = [
+        float(np.median([half_range(estimate, metric) for estimate in before]))
+        for metric in METRICS
+    ]
     ranges = [
         _log_range(math.hypot(width, _GAP_DOUBT * gap), residuals, errors, kinds)
         for width, residuals, errors in zip(
@@ -174,17 +193,20 @@ def fit_profile(seen: Observed, before: Sequence[Estimate]) -> Calibration:
         )
     ]
     profile = Profile(
-        model=d.model.name,
-        gpu=d.device.slug,
-        engine=d.engine.name,
-        weights=d.weights.name,
-        gpu_count=d.layout.gpus,
+        model=deployment.model.name,
+        gpu=deployment.device.slug,
+        engine=deployment.engine.name,
+        weights=deployment.weights.name,
+        gpu_count=deployment.layout.gpus,
         points=len(loads),
         scales=_table("scales", scales(fitted.logs)),
         ranges=_table("ranges", _by_metric(np.exp(ranges))),
     )
-    after = [predict(_with_profile(d, profile), load) for load in loads]
-    sizes = [load_sizes(e.load, (e.running or 0) + (e.queued or 0)) for e in after]
+    after = [predict(_with_profile(deployment, profile), load) for load in loads]
+    sizes = [
+        load_sizes(estimate.load, (estimate.running or 0) + (estimate.queued or 0))
+        for estimate in after
+    ]
     profile = dataclasses.replace(
         profile,
         smallest=_table("smallest", {name: min(size[name] for size in sizes) for name in SIZES}),
@@ -192,28 +214,28 @@ def fit_profile(seen: Observed, before: Sequence[Estimate]) -> Calibration:
     )
     points = tuple(
         FittedPoint(
-            **load_fields(e),
+            **load_fields(estimate),
             measured=point.measured,
             before={metric: getattr(was, metric) for metric in METRICS},
-            after={metric: getattr(e, metric) for metric in METRICS},
+            after={metric: getattr(estimate, metric) for metric in METRICS},
             left_out=_by_metric(np.exp(row)),
         )
-        for point, was, e, row in zip(seen.points, before, after, left_out, strict=True)
+        for point, was, estimate, row in zip(seen.points, before, after, left_out, strict=True)
     )
     doubts = _doubts(gap, _median_errors(own - measured))
     return Calibration(
-        model=d.model.name,
-        gpu=d.device.slug,
+        model=deployment.model.name,
+        gpu=deployment.device.slug,
         profile=profile,
         factors=dict(zip(GROUPS, np.exp(fitted.logs).tolist(), strict=True)),
         error_before=_median_errors(shipped - measured),
         error_after=_median_errors(left_out - measured),
         ranges_before=_by_metric(np.exp(widths)),
         ranges_after=dict(profile.ranges),
-        next_run=next_run(_with_profile(d, profile), fitted),
+        next_run=next_run(_with_profile(deployment, profile), fitted),
         points=points,
-        notes=(*seen.notes, *d.notes),
-        warnings=tuple(dict.fromkeys((*doubts, *seen.warnings, *d.warnings))),
+        notes=(*seen.notes, *deployment.notes),
+        warnings=tuple(dict.fromkeys((*doubts, *seen.warnings, *deployment.warnings))),
         estimate=before[0],
     )
 
@@ -229,7 +251,10 @@ def _doubts(gap: float, residuals: dict[str, float]) -> list[str]:
     speeds = [error for metric, error in residuals.items() if metric != "ttft_ms"]
     if (worst := max(speeds or residuals.values())) > _POOR_FIT:
         doubts.append(
-            f"The fit is poor: it still misses these points by {worst:.0%}, so its ranges are "
-            "wide. Check --weights, --max-seqs and the other flags against the server."
+            remark(
+                "The fit is poor: it still misses these points by {error:.0%}, so its ranges are "
+                "wide. Check {weights}, {max_seqs} and the other flags against the server.",
+                error=worst,
+            )
         )
     return doubts
