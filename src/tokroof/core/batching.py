@@ -12,7 +12,7 @@ ENDLESS = 1e12  # the requests in a run that has no stated end
 _SMOOTH_FROM_SEQS = 32  # a cache that holds more requests than this is not rounded to whole ones
 
 # A search over rates or replicas asks for many of the same steps. Arrays can't be remembered.
-_remembered_step = functools.lru_cache(maxsize=1024)(step)
+_remembered_step = functools.lru_cache(maxsize=512)(step)
 
 
 class Lengths(NamedTuple):

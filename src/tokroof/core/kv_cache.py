@@ -1,10 +1,12 @@
 """The KV cache that a request takes on one GPU."""
 
+import functools
 from dataclasses import dataclass
 from typing import Annotated
 
 from tokroof.core.arithmetic import NUMBERS, Arithmetic
 from tokroof.core.specs.deployment import Deployment
+from tokroof.core.specs.formats import CacheFormat
 from tokroof.core.specs.marks import PER_GPU, Factor
 from tokroof.core.specs.model import Attention
 
@@ -25,17 +27,13 @@ class KVLayout:
         return self.full_token_bytes * tokens + window_bytes + self.state_bytes
 
 
-def layer_token_bytes(deployment: Deployment, attention: Attention, tp: int) -> float:
+def layer_token_bytes(attention: Attention, cache: CacheFormat, tp: int) -> float:
     """One layer's cache for one token on one GPU. KV heads repeat once TP passes their number."""
     shards = min(tp, attention.kv_heads)
-    return attention.cache_width / shards * deployment.cache.element_bytes
+    return attention.cache_width / shards * cache.element_bytes
 
 
-def state_bytes(deployment: Deployment, tp: int) -> float:
-    """One sequence's recurrent state in all layers, on one GPU."""
-    return deployment.model.state_bytes(fp32=deployment.engine.fp32_state) / tp
-
-
+@functools.lru_cache(maxsize=8192)
 def kv_layout(deployment: Deployment) -> KVLayout:
     """Sum the layers of the fullest stage, and those of any draft."""
     stage = deployment.stages[0]
@@ -43,7 +41,7 @@ def kv_layout(deployment: Deployment) -> KVLayout:
     for count, attention in deployment.model.attention:
         if attention.shares_cache:
             continue
-        token_bytes = count * layer_token_bytes(deployment, attention, stage.tp)
+        token_bytes = count * layer_token_bytes(attention, deployment.cache, stage.tp)
         if attention.window and deployment.engine.stores_only_window:
             window_bytes += token_bytes
             whole_window_bytes += token_bytes * attention.window
@@ -57,10 +55,11 @@ def kv_layout(deployment: Deployment) -> KVLayout:
     if deployment.speculation:
         draft = kv_layout(deployment.speculation.draft)
         draft_bytes = draft.full_token_bytes + draft.window_token_bytes
+    state_bytes = deployment.model.state_bytes(fp32=deployment.engine.fp32_state)
     return KVLayout(
         full_token_bytes=max(full_bytes * share + draft_bytes, 1),  # capacities divide by it
         window_token_bytes=window_bytes * share,
         window=whole_window_bytes / window_bytes if window_bytes else 1,
-        state_bytes=state_bytes(deployment, stage.tp) * share,
+        state_bytes=state_bytes / stage.tp * share,
         block_tokens=deployment.engine.block_tokens,
     )

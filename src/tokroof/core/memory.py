@@ -1,6 +1,7 @@
 """What one GPU holds besides the KV cache. The engine's rule turns that into the cache's size."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 
 from tokroof.core.specs.deployment import Deployment
@@ -82,6 +83,7 @@ def _activation_bytes(
     return max(forward_bytes, coeff.sampler_bytes * logit_rows * model.vocab)
 
 
+@functools.lru_cache(maxsize=1024)
 def _widest_block(model: Model) -> float:
     def width(block: Dense | Experts | None) -> int:
         if isinstance(block, Experts):

@@ -13,9 +13,7 @@ from tokroof.core.replica import Gpu
 
 DENSE, EXPERTS, ATTENTION = "dense matmuls", "experts", "attention"
 
-_NEVER = 1e6  # a cost that keeps a kernel from being chosen
 _FULL_PADDING_TOKENS = 8  # from this many tokens, a matmul pays for all of its padding
-_MAX_TILE_FILL = 8  # a large query group raises decode attention's rate at most this many times
 _CACHE_STREAM_CORES = 100  # `cache_streams` is stated for this many cores
 
 
@@ -97,31 +95,17 @@ def dense_matmuls(gpu: Gpu, batch: Batch) -> OpTime:
         + coeff.lone_padding
     )
     padded_tokens = tokens + coeff.ramp_tokens * xp.min(padded_share, 1)
-    tiled_s = padded_tokens * _tiled_flop_s(gpu, gpu.peaks.dense_speedup) + _unpack_s(gpu)
-    compute_s = work.dense_flops * xp.min(tiled_s, tokens * _vector_flop_s(gpu, tokens))
+    tiled_s = padded_tokens * gpu.dense_flop_s + gpu.unpack_s
+    compute_s = work.dense_flops * _faster_kernel_s(gpu, batch, tiled_s, tokens * gpu.vector_flop_s)
     read_s = work.dense_bytes / gpu.bandwidth_bytes_s
-    # At its power limit, a card can't read and compute at full rate together.
-    knee = 1 + gpu.peaks.sustained_share * (coeff.knee - 1)
-    seconds = soft_max(read_s, compute_s, knee)
+    seconds = soft_max(read_s, compute_s, gpu.dense_knee)
     return OpTime(DENSE, work.dense_bytes, tokens * work.dense_flops, seconds, read_s, compute_s)
 
 
-def _tiled_flop_s(gpu: Gpu, speedup: float) -> float:
-    """Seconds a FLOP in a tiled matmul, with the shaders' work on quantised weights."""
-    return 1 / (gpu.matmul_flops * speedup) + gpu.coefficients.shader_work / gpu.peaks.shader_flops
-
-
-def _vector_flop_s(gpu: Gpu, tokens: float) -> float:
-    """Seconds a FLOP in a matrix-vector kernel, which takes a few tokens on the shaders."""
-    is_small = tokens < gpu.limits.max_vector_tokens + 0.5
-    return (
-        gpu.xp.where(is_small, 1 / gpu.coefficients.vector_share, _NEVER) / gpu.peaks.shader_flops
-    )
-
-
-def _unpack_s(gpu: Gpu) -> float:
-    """Seconds to widen half a parameter, which stands for one FLOP of one token."""
-    return gpu.coefficients.unpack_bytes / (2 * gpu.bandwidth_bytes_s)
+def _faster_kernel_s(gpu: Gpu, batch: Batch, tiled_s: float, vector_s: float) -> float:
+    """A step of a few tokens may take a matrix-vector kernel instead of a tiled one."""
+    is_small = batch.num_tokens < gpu.limits.max_vector_tokens + 0.5
+    return gpu.xp.where(is_small & (vector_s < tiled_s), vector_s, tiled_s)
 
 
 def routed_experts(gpu: Gpu, batch: Batch) -> OpTime | None:
@@ -140,10 +124,9 @@ def routed_experts(gpu: Gpu, batch: Batch) -> OpTime | None:
     size = num_hit * work.expert_bytes
     read_s = slowdown * size / (gpu.bandwidth_bytes_s * coeff.expert_bandwidth_share)
     padded_tokens = routed_tokens + num_hit * coeff.expert_ramp_tokens
-    flop_s = _tiled_flop_s(gpu, gpu.peaks.expert_speedup) / coeff.expert_matmul_share
-    tiled_s = padded_tokens * flop_s + num_hit * _unpack_s(gpu)
-    vector_s = routed_tokens * _vector_flop_s(gpu, tokens)
-    compute_s = slowdown * work.expert_flops * xp.min(tiled_s, vector_s)
+    tiled_s = padded_tokens * gpu.expert_flop_s / coeff.expert_matmul_share + num_hit * gpu.unpack_s
+    vector_s = routed_tokens * gpu.vector_flop_s
+    compute_s = slowdown * work.expert_flops * _faster_kernel_s(gpu, batch, tiled_s, vector_s)
     seconds = soft_max(read_s, compute_s, coeff.knee)
     return OpTime(EXPERTS, size, routed_tokens * work.expert_flops, seconds, read_s, compute_s)
 
@@ -178,10 +161,8 @@ def _decode_attention(gpu: Gpu, batch: Batch) -> OpTime:
     # A few sequences with a few KV heads leave cores idle.
     num_streams = xp.max(batch.num_decodes, 1) * work.kv_heads
     idle = coeff.cache_streams * peaks.cores / (_CACHE_STREAM_CORES * num_streams)
-    read_s = size * (1 + idle) / (peaks.bandwidth_bytes_s * coeff.cache_bandwidth_share)
-    # The query heads of one KV head are padded to a tile, so a large group wastes less.
-    tile_fill = xp.min(xp.max(work.query_group / coeff.padded_group, 1), _MAX_TILE_FILL)
-    compute_s = flops / (peaks.half_flops * xp.min(coeff.decode_attention_share * tile_fill, 1))
+    read_s = size * (1 + idle) / gpu.cache_bytes_s
+    compute_s = flops / gpu.decode_attention_flops
     seconds = soft_max(read_s, compute_s, coeff.knee)
     return OpTime(ATTENTION, size, flops, seconds, read_s, compute_s)
 

@@ -12,9 +12,10 @@ from tokroof.core.kv_cache import KVLayout
 from tokroof.core.specs.coefficients import Coefficients
 from tokroof.core.specs.deployment import Offload, Peaks
 from tokroof.core.specs.marks import PER_GPU, Factor
-from tokroof.core.work import Work
+from tokroof.core.work import FLOPS_A_PARAMETER, Work
 
 _CORE_LIMIT_KNEE = -4  # a soft minimum, and a fairly sharp one
+_MAX_TILE_FILL = 8  # a large query group raises decode attention's rate at most this many times
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -80,6 +81,27 @@ class Gpu:
         )
         self.sustained_flops: float = peaks.half_flops * peaks.sustained_share**coeff.power_exponent
         self.matmul_flops: float = self.sustained_flops * coeff.matmul_share
+        # Seconds a FLOP: in tiled matmuls, with the shaders' work on quantised weights, and in
+        # matrix-vector kernels, which run on the shaders alone.
+        shader_s = coeff.shader_work / peaks.shader_flops
+        self.dense_flop_s: float = 1 / (self.matmul_flops * peaks.dense_speedup) + shader_s
+        self.expert_flop_s: float = 1 / (self.matmul_flops * peaks.expert_speedup) + shader_s
+        self.vector_flop_s = 1 / (peaks.shader_flops * coeff.vector_share)
+        # Widening the weights before a matmul, for each FLOP of one token.
+        self.unpack_s = coeff.unpack_bytes / (FLOPS_A_PARAMETER * self.bandwidth_bytes_s)
+        # At its power limit, a card can't read and compute at full rate together.
+        self.dense_knee = 1 + peaks.sustained_share * (coeff.knee - 1)
+
+        self.cache_bytes_s = peaks.bandwidth_bytes_s * coeff.cache_bandwidth_share
+        # The query heads of one KV head are padded to a tile, so a large group wastes less.
+        xp = self.xp
+        tile_fill = xp.min(
+            xp.max(work.attention.query_group / coeff.padded_group, 1), _MAX_TILE_FILL
+        )
+        self.decode_attention_flops = peaks.half_flops * xp.min(
+            coeff.decode_attention_share * tile_fill, 1
+        )
+
         # The GPU's fixed time for starting and draining a step's kernels.
         self.kernels_s = (
             work.num_layers * coeff.layer_s

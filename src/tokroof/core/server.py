@@ -4,11 +4,14 @@ import functools
 import itertools
 from typing import NamedTuple
 
-from tokroof.core.kv_cache import KVLayout, kv_layout
+from tokroof.core.kv_cache import kv_layout
 from tokroof.core.memory import Memory, footprint
 from tokroof.core.replica import Limits, Replica, StageWork
-from tokroof.core.specs.deployment import Deployment
+from tokroof.core.specs.deployment import Deployment, Stage
+from tokroof.core.specs.engine import Engine
+from tokroof.core.specs.formats import CacheFormat
 from tokroof.core.specs.load import Load
+from tokroof.core.specs.model import Model, WeightBytes
 from tokroof.core.work import count_work
 
 LARGEST_MEMORY_FRACTION = 0.98  # the most that logged runs have started with
@@ -52,13 +55,11 @@ def _start(
     deployment: Deployment, max_context: int, unchunked_prompt: int, batch_size: int | None
 ) -> Server:
     setup, engine, layout = deployment.setup, deployment.engine, deployment.layout
-    stages, cache_layout = _count(deployment)
     tier = engine.tier(deployment.device)
 
     max_seqs = setup.max_seqs or batch_size or tier.max_seqs
     is_long_context = max_context > engine.chunked_prefill_above
-    chunked_prefill = engine.chunked_prefill or is_long_context
-    if chunked_prefill:
+    if engine.chunked_prefill or is_long_context:
         token_budget = setup.token_budget or tier.token_budget
     elif setup.token_budget:
         token_budget = max(setup.token_budget, unchunked_prompt)
@@ -74,37 +75,22 @@ def _start(
     )
     fraction = setup.memory_fraction or default_fraction
     cache_bytes = engine.kv_cache_bytes(used, fraction)
-    request_bytes = cache_layout.request_bytes(max_context)
+    request_bytes = kv_layout(deployment).request_bytes(max_context)
     is_raised = False
     if cache_bytes < request_bytes and not setup.memory_fraction:
         fraction = max(fraction, LARGEST_MEMORY_FRACTION)
         cache_bytes = engine.kv_cache_bytes(used, fraction)
         is_raised = cache_bytes >= request_bytes
 
-    # A server's pipeline has a step in flight on every stage.
-    steps_in_flight = layout.pp if deployment.coefficients.pipeline_overlap else 1
-    limits = Limits(
-        token_budget=token_budget * steps_in_flight,
-        max_seqs=min(max_seqs, token_budget),
-        mixed_batch=engine.mixed_batch or is_long_context,
-        chunked_prefill=chunked_prefill,
-        in_process_batch=engine.in_process_batch,
-        max_graph_seqs=0 if setup.eager else tier.max_graph_seqs(layout.tp),
-        max_graph_tokens=0 if setup.eager else engine.max_graph_tokens,
-        max_vector_tokens=engine.max_vector_tokens,
-    )
     speculation = deployment.speculation
     draft = speculation and _start(speculation.draft, max_context, unchunked_prompt, batch_size)
-    replica = Replica(
-        stages=stages,
-        pp=layout.pp,
-        limits=limits,
-        kv_layout=cache_layout,
-        kv_cache_bytes=cache_bytes,
-        coefficients=deployment.coefficients,
+    replica = _replica(
+        deployment,
         draft=draft.replica if draft else None,
-        num_draft_tokens=speculation.tokens if speculation else 0,
-        accept_length=speculation.accept_length if speculation else 1,
+        token_budget=token_budget,
+        max_seqs=max_seqs,
+        is_long_context=is_long_context,
+        kv_cache_bytes=cache_bytes,
     )
     memory = Memory(
         total_bytes=used.total_bytes,
@@ -120,18 +106,58 @@ def _start(
 
 
 @functools.lru_cache(maxsize=8192)
-def _count(deployment: Deployment) -> tuple[tuple[StageWork, ...], KVLayout]:
-    """What doesn't depend on the load. Neighbouring stages that are alike are timed as one."""
-    by_kind = itertools.groupby(
-        deployment.stages, key=lambda stage: (stage.peaks, stage.tp, stage.ep, stage.offload)
+def _replica(
+    deployment: Deployment,
+    *,
+    draft: Replica | None,
+    token_budget: int,
+    max_seqs: int,
+    is_long_context: bool,
+    kv_cache_bytes: float,
+) -> Replica:
+    engine, layout, speculation = deployment.engine, deployment.layout, deployment.speculation
+    has_graphs = not deployment.setup.eager
+    # A server's pipeline has a step in flight on every stage.
+    steps_in_flight = layout.pp if deployment.coefficients.pipeline_overlap else 1
+    limits = Limits(
+        token_budget=token_budget * steps_in_flight,
+        max_seqs=min(max_seqs, token_budget),
+        mixed_batch=engine.mixed_batch or is_long_context,
+        chunked_prefill=engine.chunked_prefill or is_long_context,
+        in_process_batch=engine.in_process_batch,
+        max_graph_seqs=engine.tier(deployment.device).max_graph_seqs(layout.tp)
+        if has_graphs
+        else 0,
+        max_graph_tokens=engine.max_graph_tokens if has_graphs else 0,
+        max_vector_tokens=engine.max_vector_tokens,
     )
-    runs = [list(stages) for _, stages in by_kind]
-    stages = tuple(
+    return Replica(
+        stages=_stage_work(
+            deployment.model, deployment.stored, deployment.cache, engine, deployment.stages
+        ),
+        pp=layout.pp,
+        limits=limits,
+        kv_layout=kv_layout(deployment),
+        kv_cache_bytes=kv_cache_bytes,
+        coefficients=deployment.coefficients,
+        draft=draft,
+        num_draft_tokens=speculation.tokens if speculation else 0,
+        accept_length=speculation.accept_length if speculation else 1,
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _stage_work(
+    model: Model, stored: WeightBytes, cache: CacheFormat, engine: Engine, stages: tuple[Stage, ...]
+) -> tuple[StageWork, ...]:
+    """Neighbouring stages that are alike are timed as one."""
+    by_kind = itertools.groupby(stages, lambda each: (each.peaks, each.tp, each.ep, each.offload))
+    runs = [list(run) for _, run in by_kind]
+    return tuple(
         StageWork(
-            work=count_work(deployment, run, is_last=run is runs[-1]),
+            work=count_work(model, stored, cache, engine, run, is_last=run is runs[-1]),
             peaks=run[0].peaks,
             offload=run[0].offload,
         )
         for run in runs
     )
-    return stages, kv_layout(deployment)

@@ -21,14 +21,10 @@ class Traffic(NamedTuple):
 
     @classmethod
     def of(cls, load: Load) -> "Traffic":
-        return cls(
-            lengths=Lengths.of(load),
-            users=load.batch or load.users or 1,
-            rate=load.rate,
-            requests=load.batch or load.requests or ENDLESS,
-            is_batch=bool(load.batch),
-            is_poisson=load.arrivals == "poisson",
-        )
+        users = load.batch or load.users or 1
+        requests = load.batch or load.requests or ENDLESS
+        is_batch, is_poisson = bool(load.batch), load.arrivals == "poisson"
+        return cls(Lengths.of(load), users, load.rate, requests, is_batch, is_poisson)
 
 
 def serve(replica: Replica, load: Load) -> Served:

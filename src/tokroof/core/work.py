@@ -4,10 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
-from tokroof.core.kv_cache import layer_token_bytes, state_bytes
-from tokroof.core.specs.deployment import Deployment, Stage
+from tokroof.core.kv_cache import layer_token_bytes
+from tokroof.core.specs.deployment import Stage
+from tokroof.core.specs.engine import Engine
+from tokroof.core.specs.formats import CacheFormat
 from tokroof.core.specs.marks import PER_GPU, Factor
-from tokroof.core.specs.model import Attention, Dense, Experts, LayerGroup, Model, Recurrent
+from tokroof.core.specs.model import (
+    Attention,
+    Dense,
+    Experts,
+    LayerGroup,
+    Model,
+    Recurrent,
+    WeightBytes,
+)
 
 ACTIVATION_BYTES = 2
 FLOPS_A_PARAMETER = 2  # a multiplication and an addition, for each token
@@ -63,9 +73,16 @@ class Work:
         return self.num_blocks / 2
 
 
-def count_work(deployment: Deployment, stages: Sequence[Stage], *, is_last: bool) -> Work:
+def count_work(
+    model: Model,
+    stored: WeightBytes,
+    cache: CacheFormat,
+    engine: Engine,
+    stages: Sequence[Stage],
+    *,
+    is_last: bool,
+) -> Work:
     """The work of consecutive stages that are alike, since their times simply add up."""
-    model, stored = deployment.model, deployment.stored
     tp, ep = stages[0].tp, stages[0].ep
     layer_share = sum(stage.layers for stage in stages) / model.layers
     gpu_share = layer_share / tp
@@ -84,8 +101,8 @@ def count_work(deployment: Deployment, stages: Sequence[Stage], *, is_last: bool
         expert_width=routed.width * ep / tp if routed else 1,
         num_experts=num_experts,
         experts_per_token=routed.chosen if routed else 1,
-        attention=_count_attention(deployment, tp, layer_share),
-        state_bytes=state_bytes(deployment, tp) * layer_share,
+        attention=_count_attention(model, cache, engine, tp, layer_share),
+        state_bytes=model.state_bytes(fp32=engine.fp32_state) * gpu_share,
         activation_bytes=ACTIVATION_BYTES * activations * layer_share,
         hidden_bytes=ACTIVATION_BYTES * model.hidden,
         num_blocks=model.parts * layer_share,
@@ -113,12 +130,14 @@ def _inner_activations(model: Model) -> float:
     return total
 
 
-def _count_attention(deployment: Deployment, tp: int, layer_share: float) -> AttentionWork:
-    layers = deployment.model.attention
+def _count_attention(
+    model: Model, cache: CacheFormat, engine: Engine, tp: int, layer_share: float
+) -> AttentionWork:
+    layers = model.attention
     full_bytes = window_bytes = whole_window_bytes = 0.0
     full_flops = window_flops = absorbed_flops = num_heads = 0.0
     for count, layer in layers:
-        token_bytes = count * layer_share * layer_token_bytes(deployment, layer, tp)
+        token_bytes = count * layer_share * layer_token_bytes(layer, cache, tp)
         heads = count * layer_share * layer.heads / tp
         pair_flops = heads * 2 * (layer.qk_dim + layer.v_dim)
         if window := layer.attended or layer.window:
@@ -143,7 +162,7 @@ def _count_attention(deployment: Deployment, tp: int, layer_share: float) -> Att
         head_pair_flops=all_flops / num_heads if layers else 1,
         decode_absorb_ratio=absorb_ratio,
         # The vendors' kernels expand the latent for a prefill, and engines' own kernels don't.
-        prefill_absorb_ratio=absorb_ratio if deployment.engine.own_kernels else 1,
+        prefill_absorb_ratio=absorb_ratio if engine.own_kernels else 1,
         kv_heads=max([1, *(layer.kv_heads / tp for _, layer in layers)]),
         query_group=max((layer.heads / max(layer.kv_heads, tp) for _, layer in layers), default=1),
     )

@@ -32,7 +32,7 @@ class Command:
     settings: dict[str, object]  # by key of `FLAGS`. None and False are left out; True has no value
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class EngineRules(Engine):
     """`Engine`, with what it refuses, the formats that it chooses and the flags that start it."""
 

@@ -24,6 +24,7 @@ _TYPICAL_CORE_BYTES_S = 20e9
 _TYPICAL_TENSOR_CORE_SPEEDUP = 4  # 16-bit matmuls, over the shaders' FP32 rate
 
 
+@functools.lru_cache(maxsize=4096)
 def split_into_stages(
     model: Model, device: Device, layout: Layout, peaks: Peaks, offload: Offload | None
 ) -> tuple[Stage, ...]:
@@ -42,6 +43,7 @@ def split_into_stages(
     )
 
 
+@functools.lru_cache(maxsize=4096)
 def choose_peaks(
     engine: EngineRules, device: Device, model: Model, weights: WeightFormat, backend: str, tp: int
 ) -> Peaks:

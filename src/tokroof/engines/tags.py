@@ -1,5 +1,7 @@
 """The tags by which a deployment finds its constants, and so its nearest measured relatives."""
 
+import functools
+
 from tokroof.core.specs.device import Device
 from tokroof.core.specs.formats import WeightFormat
 from tokroof.engines.base import EngineRules, is_older
@@ -69,6 +71,7 @@ def _format_tags(device: Device, weights: WeightFormat) -> set[str]:
     return tags
 
 
+@functools.lru_cache(maxsize=4096)
 def tags_for(
     engine: EngineRules,
     device: Device,

@@ -38,7 +38,7 @@ class Footprint(NamedTuple):
         return self.total_bytes - self.weight_bytes - self.activation_bytes - self.resident_bytes
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Engine:
     """One version of one engine. The fields come from data/engines.toml.
 

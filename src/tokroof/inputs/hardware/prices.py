@@ -111,7 +111,12 @@ def cheapest(
 def stale_note(prices: Iterable[Price], today: date | None = None) -> str | None:
     """One line if any of these prices is over six months old."""
     oldest = min((price.as_of for price in prices), default=None)
-    if oldest and ((today or date.today()) - date.fromisoformat(oldest)).days > STALE_DAYS:
-        text = "A price from {day} is over six months old; try tokroof prices update."
-        return remark(text, Kind.OLD_PRICE, day=oldest)
-    return None
+    return _stale_note(oldest, today or date.today()) if oldest else None
+
+
+@lru_cache(maxsize=256)
+def _stale_note(as_of: str, today: date) -> str | None:
+    if (today - date.fromisoformat(as_of)).days <= STALE_DAYS:
+        return None
+    text = "A price from {day} is over six months old; try tokroof prices update."
+    return remark(text, Kind.OLD_PRICE, day=as_of)
