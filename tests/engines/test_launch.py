@@ -10,12 +10,45 @@ from real_engines import free_port, serving
 
 from tokroof.analysis.estimate import estimate
 from tokroof.core.specs.load import Load
-from tokroof.core.specs.setup import Setup
+from tokroof.core.specs.setup import SETUP_OPTIONS, Setup
 from tokroof.engines.launch import launch, launch_command
 from tokroof.errors import InputError
 from tokroof.units import GIB
 
 LLAMA, LLAMA_ID = "llama-3.1-8b", "meta-llama/Llama-3.1-8B-Instruct"
+
+
+# A value for each option that changes how a server starts, beside any that it needs.
+STARTING = {
+    "gpu_count": {"gpu_count": 4},
+    "tp": {"tp": 2},
+    "pp": {"pp": 2},
+    "ep": {"tp": 2, "ep": 2},
+    "weights": {"weights": "gptq"},
+    "kv_dtype": {"kv_dtype": "fp8"},
+    "max_seqs": {"max_seqs": 7},
+    "token_budget": {"token_budget": 777},
+    "memory_fraction": {"memory_fraction": 0.77},
+    "max_context": {"max_context": 7777},
+    "eager": {"eager": True},
+    "draft": {"draft": "heads"},
+    "draft_tokens": {"draft": "heads", "draft_tokens": 7},
+}
+DESCRIBING = "engine engine_version engine_date weights_gib memory price prices profile acceptance"
+ONLY_LLAMACPP = "backend flash_attention cpu_layers cpu_experts host"
+
+
+def test_every_option_is_known_to_start_a_server_or_not():
+    known = {*STARTING, *DESCRIBING.split(), *ONLY_LLAMACPP.split()}
+    assert {spec.field for spec in SETUP_OPTIONS} == known
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+@pytest.mark.parametrize("name", STARTING)
+def test_an_option_that_changes_a_server_reaches_its_command(engine, name):
+    others = {key: value for key, value in STARTING[name].items() if key != name}
+    given = flags("qwen3-30b-a3b", "h200", engine=engine, **STARTING[name])
+    assert given != flags("qwen3-30b-a3b", "h200", engine=engine, **others)
 
 
 def flags(model, gpu, **setup):

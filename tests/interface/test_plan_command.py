@@ -104,7 +104,7 @@ def test_a_percentile_of_a_short_trace_is_doubted(cli, tmp_path):
     assert "p99 rests on the slowest 3 requests" in cli(*asked, 99).text
     text = cli(*asked, 90).text
     assert "rests on the slowest" not in text
-    assert "bursts are only in the simulated latencies" in text
+    assert "Only the simulated latencies include its bursts" in text
 
 
 def test_csv_has_a_row_an_option(cli):
@@ -143,7 +143,7 @@ def test_csv_has_a_row_an_option(cli):
         ("--buy --purchase-price 700", "GPU=USD"),
         ("--speedup 2", "needs --trace"),
         ("--trace none.csv --rate 2", "its own times"),
-        ("--lengths lognormal", "for --percentile"),
+        ("--lengths lognormal", "only with --percentile"),
         ("--api-input-price 1", "needs --api-price"),
     ],
 )

@@ -9,6 +9,7 @@ from tokroof.cli.flags import Argument, Group, Option
 from tokroof.core.specs.load import LOAD_OPTIONS, Load
 from tokroof.core.specs.options import SWITCH, OptionSpec
 from tokroof.core.specs.setup import SETUP_OPTIONS, Setup
+from tokroof.inputs.engine_table import engine_names
 from tokroof.inputs.options import parse_load, parse_setup
 from tokroof.units import flag
 
@@ -34,7 +35,8 @@ GpuOption = Annotated[
 def _to_flag(spec: OptionSpec) -> click.Parameter:
     spelling = flag(spec.name)
     if spec.kind is not SWITCH:
-        return click.Option([spelling], metavar=spec.metavar, help=spec.help, default=None)
+        help_text = spec.help.format(engines=", ".join([*engine_names(), "or ollama"]))
+        return click.Option([spelling], metavar=spec.metavar, help=help_text, default=None)
     if spec.default is not False:
         spelling += "/" + flag(f"no_{spec.name}")
     return click.Option([spelling], is_flag=True, help=spec.help, default=spec.default)

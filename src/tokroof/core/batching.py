@@ -1,18 +1,13 @@
 """Continuous batching in the mean: what the closed loop and the open loop have in common."""
 
-import functools
 from typing import NamedTuple
 
-from tokroof.core.arithmetic import NUMBERS
 from tokroof.core.replica import Replica
 from tokroof.core.specs.load import Load
 from tokroof.core.step import Step, step
 
 ENDLESS = 1e12  # the requests in a run that has no stated end
 _SMOOTH_FROM_SEQS = 32  # a cache that holds more requests than this is not rounded to whole ones
-
-# A search over rates or replicas asks for many of the same steps. Arrays can't be remembered.
-_remembered_step = functools.lru_cache(maxsize=512)(step)
 
 
 class Lengths(NamedTuple):
@@ -48,6 +43,7 @@ class Served(NamedTuple):
     queued: float  # requests waiting to join it
     max_running: float
     max_rate: float  # requests a second that the replica sustains; 0 in a closed loop
+    decode: Step  # a step of the running batch with no prefill
 
 
 class Cycle(NamedTuple):
@@ -57,7 +53,7 @@ class Cycle(NamedTuple):
     prefill_s: float  # from a request's admission to its first token
     tpot_s: float
     prefill_step_s: float  # a step that has prompt tokens
-    decode_step_s: float  # a step that has none
+    decode: Step  # a step that has none
     num_mixed_steps: float  # a request's decode steps that it shares with others' prefills
     mixed_step_decodes: float  # the decodes in such a step
 
@@ -97,14 +93,12 @@ def prefill_chunk(
 
 def decode_step(replica: Replica, lengths: Lengths, num_decodes: float) -> Step:
     """A step of these requests with no prefill."""
-    timed = _remembered_step if replica.xp is NUMBERS else step
-    return timed(replica, num_decodes, lengths.context)
+    return step(replica, num_decodes, lengths.context)
 
 
 def prefill_step(replica: Replica, lengths: Lengths, chunk: float, num_decodes: float) -> Step:
     """A step with a chunk of these requests' prompts, beside some of them decoding."""
-    timed = _remembered_step if replica.xp is NUMBERS else step
-    return timed(replica, num_decodes, lengths.context, chunk, lengths.cached, lengths.prompt)
+    return step(replica, num_decodes, lengths.context, chunk, lengths.cached, lengths.prompt)
 
 
 def cycle(
@@ -115,12 +109,16 @@ def cycle(
     burst_size: float,
     recompute_fraction: float,
     prefill_first: float = False,
-    decode_step_s: float | None = None,
+    decode: Step | None = None,
 ) -> Cycle:
     """`batch_size` requests are running, and they start `burst_size` at a time.
 
-    With `prefill_first`, no request decodes until its whole burst is prefilled. Pass
-    `decode_step_s` if it is already known.
+    With `prefill_first`, no request decodes until its whole burst is prefilled. Pass the
+    `decode` step if it is already known.
+
+    For example, 32 requests have prompts of 512 tokens and replies of 257, and start one by one.
+    A cycle has 32 prefill steps, and one is a request's own. So of its 256 decode steps, 31 are
+    mixed with another's prefill, and the other 225 are plain.
     """
     xp = replica.xp
     mixed_batch = xp.where(prefill_first, False, replica.limits.mixed_batch)
@@ -145,22 +143,21 @@ def cycle(
 
     # The rest fall in its reply. It decodes in them if batches are mixed, and stalls if not.
     mixed_steps = xp.where(mixed_batch, xp.min(others_steps, decode_steps), 0)
-    stalled_steps = xp.where(decode_steps > 0, others_steps, 0)
+    stalled_steps = xp.where(mixed_batch, 0, others_steps * (decode_steps > 0))
     mixed_step_decodes = batch_size * mixed_steps / prefill_steps
 
     prefill_step_s = prefill_step(replica, lengths, chunk, mixed_step_decodes).seconds
     prefill_step_s = prefill_step_s * (1 + recompute_fraction)
-    if decode_step_s is None:
-        decode_step_s = decode_step(replica, lengths, batch_size).seconds
-    decode_only_s = (decode_steps - mixed_steps) * decode_step_s
-    reply_s = decode_only_s + xp.where(mixed_batch, mixed_steps, stalled_steps) * prefill_step_s
+    decode = decode or decode_step(replica, lengths, batch_size)
+    decode_only_s = (decode_steps - mixed_steps) * decode.seconds
+    reply_s = decode_only_s + (mixed_steps + stalled_steps) * prefill_step_s
     seconds = prefill_steps * prefill_step_s + decode_only_s
     return Cycle(
         seconds=seconds,
         prefill_s=seconds - reply_s,
-        tpot_s=time_per_token_s(replica, lengths, reply_s, decode_step_s),
+        tpot_s=time_per_token_s(replica, lengths, reply_s, decode.seconds),
         prefill_step_s=prefill_step_s,
-        decode_step_s=decode_step_s,
+        decode=decode,
         num_mixed_steps=mixed_steps,
         mixed_step_decodes=mixed_step_decodes,
     )

@@ -54,7 +54,7 @@ def serve_closed(
             burst_size=batch_size,
             recompute_fraction=recomputed,
             prefill_first=in_process,
-            decode_step_s=steady.decode_step_s,
+            decode=steady.decode,
         )
         waves = requests / batch_size
         drain_s = _drain_s(replica, lengths, opening, batch_size=batch_size, waves=waves)
@@ -77,6 +77,7 @@ def serve_closed(
         queued=users - batch_size,
         max_running=max_running,
         max_rate=0,
+        decode=steady.decode,
     )
 
 
@@ -117,5 +118,5 @@ def _drain_s(
     last_wave_s = unfilled_share * num_decode_steps(replica, lengths) * lone_step_s
     # The last requests have no later prefills to share steps with, so they decode on their own.
     fullness = opening.mixed_step_decodes / batch_size
-    thinning_step_s = lone_step_s + (opening.decode_step_s - lone_step_s) * fullness
+    thinning_step_s = lone_step_s + (opening.decode.seconds - lone_step_s) * fullness
     return last_wave_s + opening.num_mixed_steps * thinning_step_s

@@ -1,10 +1,11 @@
 """Mean latency and throughput for requests that arrive at a rate, whatever the server does."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tokroof.core.arithmetic import TINY, Arithmetic
+from tokroof.core.arithmetic import NUMBERS, TINY, Arithmetic
 from tokroof.core.batching import (
     ENDLESS,
     Lengths,
@@ -26,6 +27,10 @@ _QUEUE_RUN_REQUESTS = 10_000  # and the queue that chance builds, over this many
 _MAX_UTILISATION = 1 - 1e-6
 _LUMPINESS = 2  # of long prefills among decode steps; chosen to match the simulator
 _BISECTIONS = 3
+
+# A search over rates or replicas asks for many of the same steps. Arrays can't be remembered.
+_remembered_decode_step = functools.lru_cache(maxsize=512)(decode_step)
+_remembered_prefill_step = functools.lru_cache(maxsize=512)(prefill_step)
 
 
 def serve_open(
@@ -50,14 +55,16 @@ def serve_open(
     # After the last arrival of a finite run, the batch thins out and speeds up.
     drain_s = backlog_s + running_s * (1 + pace.decode_step_s / pace.mean_step_s) / 2
     requests_per_s = xp.where(requests >= ENDLESS, rate, requests / (requests / rate + drain_s))
+    running = xp.min(rate * running_s, loop.max_running)
     return Served(
         ttft_s=ttft_s,
         tpot_s=time_per_token_s(replica, lengths, reply_s, loop.lone_step_s),
         output_tok_s=xp.min(requests_per_s, loop.max_rate) * lengths.output,
-        running=xp.min(rate * running_s, loop.max_running),
+        running=running,
         queued=xp.min(rate, loop.max_rate) * queue_s,
         max_running=loop.max_running,
         max_rate=loop.max_rate,
+        decode=decode_step(replica, lengths, xp.max(running, 1)),
     )
 
 
@@ -80,7 +87,10 @@ class _OpenLoop:
         self.replica, self.lengths, self.xp = replica, lengths, replica.xp
         self.rate, self.requests, self.is_poisson = rate, requests, is_poisson
         self.decode_steps = num_decode_steps(replica, lengths)
-        self.lone_step_s = decode_step(replica, lengths, 1).seconds
+        remembers = replica.xp is NUMBERS
+        self._decode_step = _remembered_decode_step if remembers else decode_step
+        self._prefill_step = _remembered_prefill_step if remembers else prefill_step
+        self.lone_step_s = self._decode_step(replica, lengths, 1).seconds
 
         cache_seqs = max_seqs_in_kv_cache(replica, lengths)
         self.max_running = self.xp.min(cache_seqs, replica.limits.max_seqs)
@@ -106,7 +116,7 @@ class _OpenLoop:
         others = xp.max(batch_size - 1, TINY)
         fullness = xp.min(others / xp.max(self.max_running - 1, TINY), 1)
         shared_time = xp.max(self._chance_of_any(others), fullness)
-        shared_step_s = decode_step(replica, lengths, 1 + others / shared_time).seconds
+        shared_step_s = self._decode_step(replica, lengths, 1 + others / shared_time).seconds
         decode_step_s = self.lone_step_s + shared_time * (shared_step_s - self.lone_step_s)
 
         num_starting = xp.max(batch_size / (self.decode_steps + 1), 1)
@@ -115,7 +125,7 @@ class _OpenLoop:
         )
         steps_per_prefill = lengths.prefill / chunk
         num_decodes = mixed_batch * xp.min(batch_size - 1, self.decode_steps / steps_per_prefill)
-        prefill_step_s = prefill_step(replica, lengths, chunk, num_decodes).seconds
+        prefill_step_s = self._prefill_step(replica, lengths, chunk, num_decodes).seconds
 
         # Others' prefill steps, for each of the request's own decode steps.
         even_extra = xp.where(self.is_poisson, 0, xp.min(batch_size - 1, 0.5))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokroof.core import uncertainty
-from tokroof.core.batching import Lengths, Served, decode_step, prefill_chunk, prefill_step
+from tokroof.core.batching import Lengths, Served, prefill_chunk, prefill_step
 from tokroof.core.estimate import Estimate
 from tokroof.core.memory import host_bytes
 from tokroof.core.open_loop import QUEUE_RUN_S
@@ -90,13 +90,12 @@ def _speeds(
     replica, traffic = server.replica, Traffic.of(load)
     served = serve_traffic(replica, traffic)
     _, prefill = lone_prefill(replica, traffic.lengths)
-    decode = decode_step(replica, traffic.lengths, max(served.running, 1))
     overloaded = bool(load.rate and load.rate >= served.max_rate)
     _remark_on_load(load, server, served, overloaded, warnings)
 
     basis = "extrapolated" if load.prefix_hit else deployment.evidence.basis
-    decode_limits = decode.seconds_by_limit()
-    overhead_share = decode_limits[Limit.OVERHEAD] / decode.seconds
+    decode_limits = served.decode.seconds_by_limit()
+    overhead_share = decode_limits[Limit.OVERHEAD] / served.decode.seconds
     regime = uncertainty.traits(uncertainty.Case(deployment, load, served, overhead_share))
     weights, all_traits = (
         deployment.evidence.range_weights,

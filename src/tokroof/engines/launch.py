@@ -36,6 +36,8 @@ def launch(estimate: Estimate) -> Launch:
         raise InputError(
             f"{model.name} doesn't fit on the {deployment.device.name}, so it wouldn't start."
         )
+    if unspelled := command.settings.keys() - engine.FLAGS.keys():
+        raise KeyError(f"{engine.title}'s FLAGS lack {sorted(unspelled)}")
     words = list(command.program)
     for setting, flag in engine.FLAGS.items():
         value = command.settings.get(setting)

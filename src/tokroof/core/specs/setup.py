@@ -49,7 +49,7 @@ class Setup:
     ep: int | None = option(COUNT, "Expert parallel size.", limits=(1, MAX_GPUS), column=True)
     engine: str | None = option(
         NAME,
-        "vllm, sglang, trtllm, llamacpp, ollama, mlx or transformers.",
+        "One of {engines}.",
         page=PageField("Engine", choices="engines"),
         column=True,
         per_side=True,
