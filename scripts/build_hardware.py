@@ -58,7 +58,10 @@ EXTRA = {
                    "int8_tops": 53.3},
         },
     },
-    "mi250": {"dies": 2},
+    # It has the MI250X's links, and a server joins four of them.
+    "mi250": {"dies": 2, "link_gb_s": 350},
+    "mi250x-gcd": {"link_gb_s": 175},
+    "rx-9060-xt": {"memory_options_gb": [8, 16]},
     "mi250x": {"dies": 2},
 }  # fmt: skip
 # Spellings that follow from neither the slug nor the name: mostly the drivers' own.
@@ -82,6 +85,7 @@ ALIASES = {
     "jetson-agx-orin": ["AGX Orin"],
     "cpu-ryzen-3700x": ["Ryzen 7 3700X"],
     "cpu-epyc-7352": ["EPYC 7352"],
+    "cpu-epyc-9274f": ["EPYC 9274F"],
     "cpu-m4-max": ["M4 Max CPU"],
 }
 NUMBERS = {
@@ -169,7 +173,8 @@ def write(out, name, records):
 
 def main(folder, out=OUT):
     ceilings = rows(folder / "ceilings.csv")
-    devices = {row["slug"]: device(row, ceilings) for row in rows(folder / "accelerators.csv")}
+    listed = rows(folder / "accelerators.csv") + rows(folder / "more-accelerators.csv")
+    devices = {row["slug"]: device(row, ceilings) for row in listed}
     for slug, twin in SAME_MEMORY.items():
         for key in ("memory_mib", "reserved_mib"):
             if key in devices[twin]:

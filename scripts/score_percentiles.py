@@ -9,7 +9,8 @@ import statistics
 import sys
 from collections import defaultdict
 
-from tokroof.analysis.simulate import SPREADS, SimulateOptions, simulate_deployment
+from tokroof.analysis.simulate import SimulateOptions, simulate_deployment
+from tokroof.core.specs.load import SPREADS
 from tokroof.errors import InputError
 from tokroof.fitting.table import read_measurements
 

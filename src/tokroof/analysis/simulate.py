@@ -19,7 +19,7 @@ from tokroof.core.predict import predict
 from tokroof.core.remarks import remark
 from tokroof.core.server import start_server
 from tokroof.core.specs.deployment import Deployment
-from tokroof.core.specs.load import MAX_TOKENS, Load
+from tokroof.core.specs.load import MAX_TOKENS, Load, check_lengths
 from tokroof.core.specs.price import Price
 from tokroof.core.specs.setup import Setup
 from tokroof.engines.resolve import DeviceLike, ModelLike, deploy
@@ -32,7 +32,6 @@ from tokroof.simulator.scheduler import SchedulerConfig
 from tokroof.units import check_count, check_range, plural, show_number, usd_per_million
 
 MAX_REPLICAS = 4096
-SPREADS = {"fixed": 0.0, "uniform": 0.5, "lognormal": 1.0}  # each distribution's default
 _FROM_ESTIMATE = (
     "model",
     "gpu",
@@ -51,7 +50,6 @@ _FROM_ESTIMATE = (
 )
 _MAX_SEED = 2**32
 _LIMIT_RANGE_S = (1e-6, 1e6)
-_MAX_LOGNORMAL_SPREAD = 10
 _ANY_LENGTH_TOKENS = 3 * MAX_TOKENS  # the longest context, input and output together
 
 # A queue counts as growing if the run's last quarter finds it this much longer than its second
@@ -66,8 +64,8 @@ class SimulateOptions:
     """How a load is played. Its rate, users or batch is for all replicas together."""
 
     replicas: int = 1
-    lengths: str = "fixed"  # or uniform or lognormal, about the load's mean lengths
-    spread: float | None = None  # uniform's half-width or lognormal's deviation, over the mean
+    lengths: str = "fixed"  # any other replaces the load's `lengths`, and `spread` its `spread`
+    spread: float | None = None
     seed: int = 0
     ttft_limit_s: float | None = None  # for goodput
     tpot_limit_s: float | None = None
@@ -78,14 +76,7 @@ class SimulateOptions:
         check_count("seed", self.seed, 0, _MAX_SEED)
         check_range("ttft", self.ttft_limit_s, *_LIMIT_RANGE_S)
         check_range("tpot", self.tpot_limit_s, *_LIMIT_RANGE_S)
-        if self.lengths not in SPREADS:
-            raise InputError(
-                f"--lengths is {self.lengths!r:.40}; choose {', '.join(SPREADS)}.", field="lengths"
-            )
-        if self.spread and self.lengths == "fixed":
-            raise InputError("--spread needs --lengths uniform or lognormal.", field="spread")
-        max_spread = 1 if self.lengths == "uniform" else _MAX_LOGNORMAL_SPREAD
-        check_range("spread", self.spread, 0, max_spread)
+        check_lengths(self.lengths, self.spread)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,6 +166,10 @@ def _simulate(
     options: SimulateOptions,
     estimate_for: Callable[[Deployment, Load], Estimate],
 ) -> Simulation:
+    if options.lengths != "fixed":
+        if isinstance(load, Trace):
+            raise InputError("A trace has its own lengths; drop --lengths.", field="lengths")
+        load = dataclasses.replace(load, lengths=options.lengths, spread=options.spread)
     requests, notes = _requests(load, options)
     longest = _longest_served(deployment, load, requests, options)
     estimate = estimate_for(deployment, longest)
@@ -241,8 +236,6 @@ def _simulate(
 def _requests(load: Load | Trace, options: SimulateOptions) -> tuple[Requests, list[str]]:
     """What is sent, and notes on how it was chosen."""
     if isinstance(load, Trace):
-        if options.lengths != "fixed":
-            raise InputError("A trace has its own lengths; drop --lengths.", field="lengths")
         requests = Requests(
             sent_s=load.arrival_s,
             cached=load.cached_tokens,
@@ -250,9 +243,8 @@ def _requests(load: Load | Trace, options: SimulateOptions) -> tuple[Requests, l
             output=load.output_tokens,
         )
         return requests, list(load.notes)
-    spread = SPREADS[options.lengths] if options.spread is None else options.spread
-    requests = draw(load, options.lengths, spread, int(options.seed))
-    notes = [_lengths_note(options.lengths, spread)]
+    requests = draw(load, int(options.seed))
+    notes = [_lengths_note(load.lengths, load.length_spread)]
     if not (load.requests or load.batch):
         template = "The run is {count:,} requests long; set {requests} to change that."
         notes.append(remark(template, count=requests.output.size))
@@ -273,8 +265,10 @@ def _longest_served(
     """The load for which a replica is started: its longest request, with the longest prompt."""
     given = load if isinstance(load, Load) else Load(prefix_hit=load.load().prefix_hit)
     batch = given.batch and math.ceil(given.batch / options.replicas)
-    one_replica = dataclasses.replace(given, users=None, rate=None, batch=batch, requests=None)
-    if isinstance(load, Load) and options.lengths == "fixed":
+    one_replica = dataclasses.replace(
+        given, users=None, rate=None, batch=batch, requests=None, lengths="fixed", spread=None
+    )
+    if isinstance(load, Load) and load.lengths == "fixed":
         return one_replica
     totals = requests.total - one_replica.context_tokens
     inputs = totals - requests.output

@@ -9,7 +9,7 @@ from tokroof.cli.options import GpuOption, ModelArgument, SetupFlags, Text, load
 from tokroof.cli.output import ReportOutput
 from tokroof.cli.traffic import read_traffic
 from tokroof.report.simulate import simulation_document
-from tokroof.units import parse_count, parse_number, parse_seconds
+from tokroof.units import parse_count, parse_seconds
 
 _BAR_WIDTH = 30
 
@@ -21,23 +21,12 @@ def _show_progress(done: int, total: int) -> None:
 
 def _flags(
     replicas: Annotated[Text, option("N", "Replicas that share the load. Default: 1.")] = None,
-    lengths: Annotated[Text, option("KIND", "fixed (default), uniform or lognormal.")] = None,
-    spread: Annotated[
-        Text,
-        option(
-            "SHARE",
-            "How far lengths vary, as a share of the mean: the half-width for uniform "
-            "(default 0.5), or the standard deviation for lognormal (default 1).",
-        ),
-    ] = None,
     seed: Annotated[Text, option("N", "Random seed for arrivals and lengths. Default: 0.")] = None,
     ttft: Annotated[Text, option("TIME", "Limit for goodput, such as 500ms.")] = None,
     tpot: Annotated[Text, option("TIME", "Limit for goodput, such as 40ms.")] = None,
 ) -> SimulateOptions:
     return SimulateOptions(
         replicas=1 if replicas is None else parse_count(replicas, "replicas"),
-        lengths="fixed" if lengths is None else lengths.strip().lower(),
-        spread=None if spread is None else parse_number(spread, "spread"),
         seed=0 if seed is None else parse_count(seed, "seed"),
         ttft_limit_s=None if ttft is None else parse_seconds(ttft, "ttft"),
         tpot_limit_s=None if tpot is None else parse_seconds(tpot, "tpot"),

@@ -114,6 +114,16 @@ def count_work(
     )
 
 
+def model_traits(model: Model) -> tuple[str, ...]:
+    """What sets a model apart from a plain dense one, as far as kernels go."""
+    traits = {
+        "experts": model.expert_layers,
+        "MLA": any(layer.latent for _, layer in model.attention),
+        "recurrent layers": model.state_elements,
+    }
+    return tuple(trait for trait, has in traits.items() if has)
+
+
 def _is_mla_or_recurrent(group: LayerGroup) -> bool:
     is_mla = isinstance(group.mixer, Attention) and group.mixer.latent
     return is_mla or isinstance(group.mixer, Recurrent)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from tokroof.core.estimate import Estimate
 from tokroof.core.specs.deployment import Deployment, Speculation
 from tokroof.core.specs.model import Model
+from tokroof.core.specs.setup import MTP
 from tokroof.engines.registry import rules_of
 from tokroof.inputs.formats import weight_format
 
@@ -49,16 +50,13 @@ def checkpoint(deployment: Deployment, notes: list[str], *, is_draft: bool = Fal
     return placeholder(deployment, "checkpoint", notes, is_draft=is_draft)
 
 
-def has_draft_model(deployment: Deployment) -> bool:
-    """Whether the draft is a model of its own, rather than heads on this one."""
-    return isinstance(deployment.setup.draft, Model)
-
-
-def draft_checkpoint(deployment: Deployment, speculation: Speculation, notes: list[str]) -> str:
-    """The draft model's checkpoint, or a placeholder for heads."""
-    if has_draft_model(deployment):
+def draft_checkpoint(speculation: Speculation, notes: list[str]) -> str | None:
+    """Where the draft's weights are. MTP needs none: its layer is in the model's checkpoint."""
+    if speculation.method is None:
         return checkpoint(speculation.draft, notes, is_draft=True)
-    notes.append(f"Replace {_HEADS} with heads trained for this model, or use its own MTP heads.")
+    if speculation.method == MTP:
+        return None
+    notes.append(f"Replace {_HEADS} with EAGLE-3 heads that were trained for this model.")
     return _HEADS
 
 

@@ -120,7 +120,7 @@ class Rules(EngineRules):
         }
         if speculation := deployment.speculation:
             settings["draft_tokens"] = speculation.tokens
-            if arguments.has_draft_model(deployment):
+            if speculation.method is None:
                 program += _model_arguments(speculation.draft, notes, is_draft=True)
                 settings["draft_method"] = "draft-simple"
             else:

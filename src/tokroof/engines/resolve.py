@@ -9,9 +9,10 @@ from tokroof.core.specs.device import Device
 from tokroof.core.specs.formats import CacheFormat, WeightFormat
 from tokroof.core.specs.model import Model, WeightBytes
 from tokroof.core.specs.profile import ProfileSpec
-from tokroof.core.specs.setup import DRAFT_HEADS, Setup
+from tokroof.core.specs.setup import DRAFT_HEAD_KINDS, Setup
 from tokroof.engines import support
 from tokroof.engines.base import EngineRules, Remarks
+from tokroof.engines.drafts import accept_length, choose_draft
 from tokroof.engines.evidence import shipped_evidence
 from tokroof.engines.layout import choose_layout
 from tokroof.engines.registry import USUAL_LOCAL, choose_engine
@@ -30,12 +31,10 @@ ModelLike = Model | StrPath
 DeviceLike = Device | StrPath
 
 DEFAULT_DRAFT_TOKENS = 3
-DEFAULT_ACCEPTANCE = 0.7
 DEFAULT_HOST = "cpu-ryzen-3700x"
 DEFAULT_CPU_MEMORY_GB = 64
 _DEFAULTS = Setup()
 _ODD_SIZE = 1.5  # a stated file size this many times off the format's is probably another format
-_VOCABULARY_SLACK = 0.01  # models of one family pad their vocabularies differently
 
 
 def deploy(model: ModelLike, gpu: DeviceLike, setup: Setup | None = None) -> Deployment:
@@ -56,7 +55,7 @@ def loaded(setup: Setup) -> Setup:
         return setup
     if profile is not None and not isinstance(profile, ProfileSpec):
         profile = load_profile(profile)
-    if isinstance(draft, str) and draft.lower() != DRAFT_HEADS:
+    if isinstance(draft, str) and draft.lower() not in DRAFT_HEAD_KINDS:
         draft = load_model(draft)
     return dataclasses.replace(setup, profile=profile, draft=draft, host=host and load_device(host))
 
@@ -164,41 +163,23 @@ def _speculation(
 ) -> Speculation | None:
     if setup.draft is None:
         return None
-    shared = Setup(
+    draft = choose_draft(model, setup.draft, weights, layout.tp, remarks)
+    draft_setup = Setup(
         engine=engine.name,
         engine_version=setup.engine_version,
         engine_date=setup.engine_date,
         backend=setup.backend,
         kv_dtype=setup.kv_dtype,
+        eager=setup.eager,
+        weights=draft.weights,
+        tp=draft.tp,
     )
-    if isinstance(setup.draft, Model):
-        if abs(setup.draft.vocab - model.vocab) > _VOCABULARY_SLACK * model.vocab:
-            raise UnsupportedError(
-                f"{setup.draft.name} has {setup.draft.vocab:,} tokens in its vocabulary and "
-                f"{model.name} {model.vocab:,}; choose a draft of the same family.",
-                field="draft",
-            )
-        quantised = weights.name if weights.family in ("gguf", "mlx") else None
-        draft = resolve(setup.draft, device, dataclasses.replace(shared, weights=quantised))
-    else:  # EAGLE and MTP heads are one more layer, then the model's own output head
-        layer = dataclasses.replace(max(model.groups, key=lambda group: group.count), count=1)
-        heads = dataclasses.replace(
-            model, groups=(layer,), lookup_parameters=0, tower_parameters=0, stored=None
-        )
-        draft = resolve(
-            heads, device, dataclasses.replace(shared, weights=weights.name, tp=layout.tp)
-        )
-    if setup.acceptance is None:
-        remarks.notes.append(
-            remark(
-                "A guess: {share:.0%} of draft tokens are accepted; set {acceptance}.",
-                share=DEFAULT_ACCEPTANCE,
-            )
-        )
+    tokens = int(setup.draft_tokens or DEFAULT_DRAFT_TOKENS)
     return Speculation(
-        draft=draft,
-        tokens=int(setup.draft_tokens or DEFAULT_DRAFT_TOKENS),
-        acceptance=DEFAULT_ACCEPTANCE if setup.acceptance is None else setup.acceptance,
+        method=draft.method,
+        draft=resolve(draft.model, device, draft_setup),
+        tokens=tokens,
+        accept_length=accept_length(setup, draft.method, tokens, remarks),
     )
 
 

@@ -7,6 +7,7 @@ from tokroof.core.estimate import Estimate
 from tokroof.core.server import LARGEST_MEMORY_FRACTION
 from tokroof.core.specs.device import Device
 from tokroof.core.specs.engine import Footprint
+from tokroof.core.specs.setup import EAGLE3, MTP
 from tokroof.engines import arguments
 from tokroof.engines.base import Command, EngineRules
 from tokroof.units import GIB, MIB
@@ -22,6 +23,7 @@ _LARGE_GPU_BYTES = 60 * GIB
 _LARGE_GPU_LEAST_MIB = 10240
 
 _CACHE_NAMES = {"fp8": "fp8_e4m3", "bf16": "bf16"}
+_DRAFT_METHODS = {None: "STANDALONE", MTP: "EAGLE", EAGLE3: "EAGLE3"}
 
 
 class Rules(EngineRules):
@@ -87,8 +89,8 @@ class Rules(EngineRules):
         }
         if speculation := deployment.speculation:
             settings |= {
-                "draft_method": "STANDALONE" if arguments.has_draft_model(deployment) else "EAGLE3",
-                "draft": arguments.draft_checkpoint(deployment, speculation, notes),
+                "draft_method": _DRAFT_METHODS[speculation.method],
+                "draft": arguments.draft_checkpoint(speculation, notes),
                 "draft_tokens": speculation.tokens,
                 "draft_branches": 1,
                 "verified_tokens": speculation.tokens + 1,

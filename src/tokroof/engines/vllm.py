@@ -101,10 +101,9 @@ def _speculative_config(estimate: Estimate, notes: list[str]) -> str | None:
     deployment = estimate.deployment
     if not (speculation := deployment.speculation):
         return None
-    return json.dumps(
-        {
-            "method": "draft_model" if arguments.has_draft_model(deployment) else "eagle3",
-            "model": arguments.draft_checkpoint(deployment, speculation, notes),
-            "num_speculative_tokens": speculation.tokens,
-        }
-    )
+    config = {
+        "method": speculation.method or "draft_model",
+        "model": arguments.draft_checkpoint(speculation, notes),
+        "num_speculative_tokens": speculation.tokens,
+    }
+    return json.dumps({key: value for key, value in config.items() if value})

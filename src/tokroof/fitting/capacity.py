@@ -14,8 +14,9 @@ from tokroof.core.specs.setup import Setup
 from tokroof.engines.registry import USUAL_SERVER
 from tokroof.engines.resolve import deploy
 from tokroof.fitting.arrays import Floats
+from tokroof.fitting.question import count
 from tokroof.fitting.speed import with_constants
-from tokroof.fitting.table import ModelFolder, count
+from tokroof.fitting.table import ModelFolder
 from tokroof.inputs.constants import all_constants
 from tokroof.inputs.files import StrPath, read_text
 from tokroof.inputs.tables import Table

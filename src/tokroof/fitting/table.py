@@ -2,18 +2,25 @@
 
 import contextlib
 import functools
+import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.load import Load
 from tokroof.core.specs.model import Model
-from tokroof.core.specs.setup import Setup, table_columns
-from tokroof.engines.resolve import deploy
+from tokroof.core.work import model_traits
+from tokroof.engines.registry import find_engine
 from tokroof.errors import InputError
-from tokroof.inputs.files import StrPath, read_text
+from tokroof.fitting.question import (
+    count,
+    has_natural_lengths,
+    load_mode,
+    read_deployment,
+    read_load,
+)
+from tokroof.inputs.files import DATA, StrPath, read_text
 from tokroof.inputs.models.catalog import find_builtin
 from tokroof.inputs.models.load import load_model
 from tokroof.inputs.profiles import Profile
@@ -23,6 +30,24 @@ from tokroof.units import MIB
 # A table's column, and the field of an estimate that predicts it.
 METRICS = {"ttft_ms": "ttft_ms", "tpot_ms": "tpot_ms", "output_tok_s": "total_tok_s"}
 MAX_TABLE_BYTES, MAX_TABLE_LINES = 64 * MIB, 100_000
+SERVER_DENSE = "Server, dense"
+SERVER_MODERN = "Server, modern"  # with experts, MLA or recurrent layers
+LOCAL = "Local"  # llama.cpp and MLX
+VARIED_LENGTHS = "Varied lengths"
+SPECULATIVE = "Speculative"
+OFFLOAD = "Offload"
+DP_ATTENTION = "DP attention"
+DISAGGREGATED = "Disaggregated"
+CLASSES = (
+    SERVER_DENSE,
+    SERVER_MODERN,
+    LOCAL,
+    VARIED_LENGTHS,
+    SPECULATIVE,
+    OFFLOAD,
+    DP_ATTENTION,
+    DISAGGREGATED,
+)
 _MEASURED = (*METRICS, "ttft_p99_ms", "tpot_p99_ms")
 _NEEDS = [("model", "config"), ("gpu",), ("input_tokens",), ("output_tokens",)]
 
@@ -39,50 +64,53 @@ class Measurement:
     @property
     def mode(self) -> str:
         """static, closed, open or offline."""
-        return self.row.text("mode").lower() or (
-            "open" if self.row.text("request_rate") else "closed"
-        )
+        return load_mode(self.row)
+
+    @property
+    def team(self) -> str:
+        """Who measured it. Most sources are a team of their own."""
+        return _teams().get(self.source, self.source)
+
+    @property
+    def is_median(self) -> bool:
+        """Whether its latencies are medians over requests, rather than means."""
+        return self.row.text("statistic").lower() == "median"
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The first of `CLASSES` that applies, and varied lengths too for a server's row."""
+        row = self.row
+
+        def is_above(column: str, unused: int) -> bool:
+            with contextlib.suppress(InputError):
+                return (count(row, column) or 0) > unused
+            return False
+
+        if is_above("prefill_workers", 0):
+            return (DISAGGREGATED,)
+        if is_above("dp", 1):
+            return (DP_ATTENTION,)
+        if row.text("speculative"):
+            return (SPECULATIVE,)
+        if is_above("cpu_layers", 0) or is_above("cpu_experts", 0):
+            return (OFFLOAD,)
+        with contextlib.suppress(InputError):
+            if find_engine(row.text("engine") or self.question()[0].engine.name).own_kernels:
+                return (LOCAL,)
+        kind = SERVER_MODERN
+        with contextlib.suppress(InputError):  # a model that we can't read is surely no plain one
+            kind = SERVER_DENSE if not model_traits(self.models.find(row)) else SERVER_MODERN
+        return (kind, VARIED_LENGTHS) if has_natural_lengths(row) else (kind,)
 
     def question(self, profile: Profile | None = None) -> tuple[Deployment, Load]:
         """What was run. It raises `InputError` where the row can't be answered."""
-        row = self.row
-        cells = {name: _cell(row, name, kind.holds) for name, kind in table_columns().items()}
-        stated = {name: value for name, value in cells.items() if value is not None}
-        setup = Setup(engine_date=_date(row), profile=profile, **stated)
-        return deploy(self.models.find(row), row.text("gpu"), setup), self._load()
+        return read_deployment(self.row, self.models.find(self.row), profile), read_load(self.row)
 
-    def _load(self) -> Load:
-        row = self.row
-        users, requests = count(row, "concurrency"), count(row, "requests")
-        arrivals = row.text("arrivals").lower().replace("constant", "even") or "poisson"
-        kinds: dict[str, dict[str, Any]] = {
-            "static": {"batch": users},
-            # Queued at a server, unlike a static batch, which some engines run in process.
-            "offline": {"users": requests or users, "requests": requests or users},
-            "closed": {"users": users, "requests": requests},
-            "open": {
-                "rate": row.number("request_rate"),
-                "requests": requests,
-                "arrivals": arrivals,
-            },
-        }
-        if self.mode not in kinds:
-            raise row.error(f"mode is {self.mode!r}; write one of {', '.join(kinds)}.")
-        lengths = count(row, "input_tokens"), count(row, "output_tokens")
-        if (
-            next(iter(kinds[self.mode].values())) is None
-            or lengths[0] is None
-            or lengths[1] is None
-        ):
-            raise row.error(
-                "it lacks its lengths, or its concurrency, requests or rate; fill them."
-            )
-        return Load(
-            input_tokens=lengths[0] or 1,  # llama-bench writes 0 for its one start token
-            output_tokens=lengths[1] or 1,
-            context_tokens=count(row, "context_tokens") or 0,
-            **kinds[self.mode],
-        )
+
+@functools.cache
+def _teams() -> dict[str, str]:
+    teams = tomllib.loads((DATA / "teams.toml").read_text(encoding="utf-8"))
+    return {source: team for team, sources in teams.items() for source in sources}
 
 
 class ModelFolder:
@@ -99,29 +127,6 @@ class ModelFolder:
         if self._folder is None or not row.text("config"):
             return find_builtin(row.text("model"))
         return self._read(Path(self._folder, row.text("config")))
-
-
-def count(row: Row, column: str) -> int | None:
-    """A cell as a whole number. Means are rounded."""
-    value = row.number(column, whole=True)
-    return None if value is None else round(value)
-
-
-def _cell(row: Row, column: str, holds: type) -> Any:
-    """A cell as a value of this type, or None if it is empty."""
-    if holds is str:
-        return row.text(column) or None
-    if holds is bool:
-        return row.truth(column)
-    return count(row, column) if holds is int else row.number(column)
-
-
-def _date(row: Row) -> str | None:
-    """A day however it is written. Anything else, such as a year or a month, stays as it is."""
-    with contextlib.suppress(InputError):
-        if day := row.date("date"):
-            return day.isoformat()
-    return row.text("date") or None
 
 
 def table_files(paths: Iterable[StrPath]) -> list[Path]:

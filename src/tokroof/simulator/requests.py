@@ -61,9 +61,9 @@ def _draw_lengths(
     return np.clip(np.rint(mean * scale), 1, MAX_TOKENS).astype(np.int64)
 
 
-def draw(load: Load, lengths: str, spread: float, seed: int) -> Requests:
+def draw(load: Load, seed: int) -> Requests:
     """A load's requests. With the same seed, another rate only rescales the arrival times."""
-    count = run_length(load)
+    count, lengths, spread = run_length(load), load.lengths, load.length_spread
     gap_rng, input_rng, output_rng = np.random.default_rng(seed).spawn(3)
     if load.rate:
         gaps = gap_rng.exponential(size=count) if load.arrivals == "poisson" else np.ones(count)

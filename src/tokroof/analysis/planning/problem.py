@@ -84,6 +84,8 @@ def pose_problem(
     trace = None
     if isinstance(traffic, Load):
         load = _continuous(traffic, setup)
+        if options.lengths:
+            load = dataclasses.replace(load, lengths=options.lengths, spread=None)
         roomy = max(_context(model, 2 * load.total_tokens), load.total_tokens)
         context = setup.max_context or roomy
     else:
@@ -99,15 +101,14 @@ def pose_problem(
     remarks.notes += _notes_on_load(load, context, recorded=bool(trace))
     target = _with_defaults(target, load, remarks)
     sizer = Sizer(load, target)
-    if options.lengths and (trace or not target.percentile):
-        raise InputError(
-            "--lengths applies only with --percentile and no trace; drop it.", field="lengths"
-        )
+    if options.lengths and trace:
+        raise InputError("A trace has its own lengths; drop --lengths.", field="lengths")
     if trace or target.percentile:
         from tokroof.analysis.planning.simulated_sizing import SimulatedSizer
 
         longest = load.context_tokens + _LONGEST_UNIFORM * (load.input_tokens + load.output_tokens)
-        lengths = options.lengths or ("uniform" if context >= longest + 1 else "fixed")
+        is_stated = options.lengths or load.length_spread
+        lengths = "uniform" if context >= longest + 1 and not is_stated else load.lengths
         sizer = SimulatedSizer(load, target, trace, lengths)
         if not trace:
             remarks.notes.append(
@@ -122,9 +123,8 @@ def pose_problem(
 
 
 def _with_defaults(target: Target, load: Load, remarks: Remarks) -> Target:
-    if (
-        load.users and Sizer(load, target).with_headroom == load.users
-    ):  # too little for one more user
+    # Headroom that is too little for one more user is none.
+    if load.users and Sizer(load, target).with_headroom == load.users:
         target = dataclasses.replace(target, headroom=0)
     if target.ttft_s or target.tpot_s:
         return target

@@ -23,7 +23,6 @@ _LEAST_BATCHES = 8  # a run has at least this many times the requests that run a
 _WARM_UP_BATCHES = 2  # the first of those only fill the server, and aren't counted
 _LEAST_STRETCH_S = 120  # of a trace
 _PROMISING = 1.05  # a tail that is projected this far past the target is still simulated
-_SHORTEST_UNIFORM = 0.5  # the shortest of the simulator's uniform lengths, over their mean
 
 
 class _TailRatios(NamedTuple):
@@ -51,7 +50,8 @@ class SimulatedSizer(Sizer):
             left = self.trace.input_tokens - self.trace.cached_tokens
             tokens = np.percentile(left, percent, method="lower")
         elif percent and self.lengths == "uniform":
-            tokens *= _SHORTEST_UNIFORM + percent / 100
+            spread = dataclasses.replace(load, lengths=self.lengths).length_spread
+            tokens *= 1 + spread * (2 * percent / 100 - 1)
         return Load(input_tokens=max(int(tokens), 1), output_tokens=1)
 
     def idle_latency(self, deployment: Deployment) -> Latency:
@@ -155,7 +155,7 @@ def _play(deployment: Deployment, load: Load, lengths: str, percent: float | Non
     warm_up = _WARM_UP_BATCHES * running
     count = max(_run_length(percent) + warm_up, _LEAST_BATCHES * running)
     run = dataclasses.replace(load, requests=count)
-    return _tail(deployment, run, SimulateOptions(lengths=lengths), percent, skip=warm_up)
+    return _tail(deployment, run, SimulateOptions(lengths=lengths, spread=load.spread), percent, skip=warm_up)
 
 
 @functools.lru_cache(maxsize=4096)

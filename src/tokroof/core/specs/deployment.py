@@ -70,16 +70,12 @@ class Stage:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Speculation:
-    """A draft that proposes `tokens` a step, each accepted with this probability."""
+    """A draft that proposes some tokens in each step."""
 
+    method: str | None  # `MTP` or `EAGLE3`; None for a draft model of its own
     draft: "Deployment"
     tokens: int
-    acceptance: float
-
-    @property
-    def accept_length(self) -> float:
-        """The mean tokens that a step yields, the certain one included."""
-        return sum(self.acceptance**position for position in range(self.tokens + 1))
+    accept_length: float  # the mean tokens that a step yields, the certain one included
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)

@@ -14,12 +14,27 @@ from tokroof.core.specs.options import (
     options_of,
 )
 from tokroof.errors import InputError
-from tokroof.units import plural
+from tokroof.units import check_range, plural
 
 MAX_TOKENS = 100_000_000
 MAX_USERS = 1_000_000
 MAX_REQUESTS = 10_000_000
 ARRIVALS = ("poisson", "even")
+SPREADS = {"fixed": 0.0, "uniform": 0.5, "lognormal": 1.0}  # each distribution's default
+_MAX_LOGNORMAL_SPREAD = 10
+
+
+def check_lengths(lengths: str, spread: float | None) -> None:
+    """Refuse a distribution of lengths that doesn't exist."""
+    if lengths not in SPREADS:
+        raise InputError(
+            f"--lengths is {lengths!r:.40}; choose {', '.join(SPREADS)}.", field="lengths"
+        )
+    if spread is None:
+        return
+    if spread and lengths == "fixed":
+        raise InputError("--spread needs --lengths uniform or lognormal.", field="spread")
+    check_range("spread", spread, 0, 1 if lengths == "uniform" else _MAX_LOGNORMAL_SPREAD)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -75,8 +90,21 @@ class Load:
         limits=(0, 1),
     )
 
+    lengths: str = option(
+        NAME,
+        "How lengths vary about their means: fixed (default), uniform or lognormal.",
+        default="fixed",
+        metavar="KIND",
+    )
+    spread: float | None = option(
+        SHARE,
+        "How far they vary, as a share of the mean: the half-width for uniform (default 0.5), "
+        "or the standard deviation for lognormal (default 1).",
+    )
+
     def __post_init__(self) -> None:
         _check_limits(self)
+        check_lengths(self.lengths, self.spread)
         given = [name for name in ("users", "rate", "batch") if getattr(self, name) is not None]
         if len(given) > 1:
             raise InputError(
@@ -98,6 +126,11 @@ class Load:
         return "open" if self.rate else "batch" if self.batch else "closed"
 
     @property
+    def length_spread(self) -> float:
+        """`spread`, or the default of its distribution."""
+        return SPREADS[self.lengths] if self.spread is None else self.spread
+
+    @property
     def total_tokens(self) -> int:
         """The length of a request when it ends."""
         return self.context_tokens + self.input_tokens + self.output_tokens
@@ -113,7 +146,10 @@ class Load:
     def describe_lengths(self) -> str:
         """The lengths in a few words."""
         cached = f", {self.context_tokens:,} cached" if self.context_tokens else ""
-        return f"{plural(self.input_tokens, 'token')} in, {self.output_tokens:,} out{cached}"
+        varied = f" on average ({self.lengths})" if self.length_spread else ""
+        return (
+            f"{plural(self.input_tokens, 'token')} in, {self.output_tokens:,} out{varied}{cached}"
+        )
 
 
 LOAD_OPTIONS = options_of(Load)

@@ -28,8 +28,10 @@ from tokroof.core.specs.profile import ProfileSpec
 from tokroof.errors import InputError
 from tokroof.units import flag
 
-DRAFT_HEADS = "heads"
+MTP, EAGLE3, HEADS = "mtp", "eagle3", "heads"
+DRAFT_HEAD_KINDS = (MTP, EAGLE3, HEADS)  # `heads` is MTP where the model has it, and else EAGLE-3
 MAX_LAYERS = 10_000
+_MAX_DRAFT_TOKENS = 64
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -128,22 +130,39 @@ class Setup:
         PATH, "A profile from tokroof calibrate."
     )
     draft: Model | str | None = option(
-        PATH, "Speculate with this draft model, or with 'heads' (EAGLE, MTP).", metavar="MODEL"
+        PATH,
+        "Speculate with mtp (the model's own layer), eagle3, or this draft model.",
+        metavar="MODEL",
     )
     draft_tokens: int | None = option(
-        COUNT, "Tokens drafted in each step. Default: 3.", limits=(1, 64)
+        COUNT,
+        "Tokens drafted in each step. Default: 3.",
+        limits=(1, _MAX_DRAFT_TOKENS),
+        column=True,
     )
     acceptance: float | None = option(
         SHARE, "Chance that a draft token is accepted.", limits=(0, 1)
     )
+    accept_length: float | None = option(
+        SHARE,
+        "Mean tokens that a step yields with the draft, the certain one included.",
+        limits=(1, _MAX_DRAFT_TOKENS + 1),
+        metavar="X",
+        column=True,
+    )
     cpu_layers: int = option(
-        COUNT, "For llama.cpp: layers kept on the CPU.", default=0, limits=(0, MAX_LAYERS)
+        COUNT,
+        "For llama.cpp: layers kept on the CPU.",
+        default=0,
+        limits=(0, MAX_LAYERS),
+        column=True,
     )
     cpu_experts: int = option(
         COUNT,
         "For llama.cpp: layers whose experts are kept on the CPU.",
         default=0,
         limits=(0, MAX_LAYERS),
+        column=True,
     )
     host: Device | str | None = option(
         PATH, "The CPU that runs those layers: a catalog name or TOML file.", metavar="CPU"
@@ -151,9 +170,14 @@ class Setup:
 
     def __post_init__(self) -> None:
         _check_limits(self)
-        for name in ("draft_tokens", "acceptance"):
+        for name in ("draft_tokens", "acceptance", "accept_length"):
             if getattr(self, name) is not None and self.draft is None:
-                raise InputError(f"{flag(name)} needs --draft MODEL or --draft heads.", field=name)
+                raise InputError(f"{flag(name)} needs --draft mtp, eagle3 or MODEL.", field=name)
+        if self.acceptance is not None and self.accept_length is not None:
+            raise InputError(
+                "--acceptance and --accept-length say the same thing; give one.",
+                field="accept_length",
+            )
         if self.host is not None and not (self.cpu_layers or self.cpu_experts):
             raise InputError("--host needs --cpu-layers or --cpu-experts.", field="host")
 

@@ -1,0 +1,119 @@
+"""Speculative decoding's drafts: their shape, and how many of their tokens are accepted."""
+
+import dataclasses
+from typing import NamedTuple
+
+from tokroof.core.remarks import remark
+from tokroof.core.specs.formats import WeightFormat
+from tokroof.core.specs.model import Attention, Dense, LayerGroup, Model
+from tokroof.core.specs.setup import EAGLE3, HEADS, MTP, Setup
+from tokroof.engines.base import Remarks
+from tokroof.errors import InputError, UnsupportedError
+
+# The chance that a draft token is accepted, given that those before it were. MTP's gives 1.8, 2.4
+# and 3.0 tokens a step at depths of 1 to 3, as SemiAnalysis' InferenceX lists for four models.
+_USUAL_ACCEPTANCE = {MTP: 0.8, EAGLE3: 0.7, None: 0.7}
+_EAGLE3_VOCABULARY = 32_000  # its head scores only the commonest tokens
+_EAGLE3_FEATURES = 3  # the model's hidden states that it fuses
+_GATED_MLP_MATRICES = 3
+_USUAL_MLP_RATIO = 3.5  # of a dense block's width to the hidden size
+_VOCABULARY_SLACK = 0.01  # models of one family pad their vocabularies differently
+
+
+class Draft(NamedTuple):
+    """What to deploy beside a model."""
+
+    method: str | None
+    model: Model
+    weights: str | None
+    tp: int | None
+
+
+def choose_draft(
+    model: Model, asked: Model | str, weights: WeightFormat, tp: int, remarks: Remarks
+) -> Draft:
+    """A draft model of its own, or one more layer on top of this model."""
+    local_weights = weights.name if weights.family in ("gguf", "mlx") else None
+    if isinstance(asked, Model):
+        if abs(asked.vocab - model.vocab) > _VOCABULARY_SLACK * model.vocab:
+            raise UnsupportedError(
+                f"{asked.name} has {asked.vocab:,} tokens in its vocabulary and "
+                f"{model.name} {model.vocab:,}; choose a draft of the same family.",
+                field="draft",
+            )
+        return Draft(method=None, model=asked, weights=local_weights, tp=None)
+
+    method = asked.lower()
+    if method == HEADS:
+        method = MTP if getattr(model, "mtp_layers", 1) else EAGLE3
+    if method == EAGLE3:
+        return Draft(EAGLE3, _eagle3(model), weights=local_weights or "bf16", tp=tp)
+    if not getattr(model, "mtp_layers", 1):
+        remarks.warnings.append(
+            f"{model.name}'s config declares no MTP layer; this assumes that its checkpoint has one."
+        )
+    return Draft(MTP, _mtp(model), weights=weights.name, tp=tp)
+
+
+def accept_length(setup: Setup, method: str | None, tokens: int, remarks: Remarks) -> float:
+    """The mean tokens that a step yields, the certain one included."""
+    if setup.accept_length is not None:
+        if setup.accept_length > tokens + 1:
+            raise InputError(
+                f"--accept-length is {setup.accept_length:g}, but a draft of {tokens} tokens "
+                f"yields at most {tokens + 1}; raise --draft-tokens.",
+                field="accept_length",
+            )
+        return setup.accept_length
+    acceptance = _USUAL_ACCEPTANCE[method] if setup.acceptance is None else setup.acceptance
+    length = sum(acceptance**position for position in range(tokens + 1))
+    if setup.acceptance is None:
+        remarks.notes.append(
+            remark(
+                "A guess: {share:.0%} of draft tokens are accepted, so a step yields {length:.1f} "
+                "tokens; set {accept_length} to what your server logs.",
+                share=acceptance,
+                length=length,
+            )
+        )
+    return length
+
+
+def _last_layer(model: Model) -> LayerGroup:
+    """One layer like the model's usual one. A hybrid's draft takes attention, not a state."""
+    usual = max(model.groups, key=lambda group: group.count * bool(group.block))
+    by_reach = sorted((layer for _, layer in model.attention), key=lambda layer: bool(layer.window))
+    return LayerGroup(count=1, mixer=by_reach[0] if by_reach else usual.mixer, block=usual.block)
+
+
+def _mtp(model: Model) -> Model:
+    """One more layer, fed by a projection of a hidden state and an embedding, then the head."""
+    return dataclasses.replace(
+        model,
+        groups=(_last_layer(model),),
+        other_parameters=2 * model.hidden**2,
+        lookup_parameters=0,
+        tower_parameters=0,
+        stored=None,
+    )
+
+
+def _eagle3(model: Model) -> Model:
+    """One dense layer, whatever the model's are, and a head for a smaller vocabulary."""
+    layer = _last_layer(model)
+    if not isinstance(layer.block, Dense):
+        width = round(_USUAL_MLP_RATIO * model.hidden)
+        block = Dense(parameters=_GATED_MLP_MATRICES * model.hidden * width, width=width)
+        layer = dataclasses.replace(layer, block=block)
+    if isinstance(layer.mixer, Attention):
+        layer = dataclasses.replace(layer, mixer=dataclasses.replace(layer.mixer, window=None))
+    vocabulary = min(model.vocab, _EAGLE3_VOCABULARY)
+    return dataclasses.replace(
+        _mtp(model),
+        groups=(layer,),
+        vocab=vocabulary,
+        head_parameters=vocabulary * model.hidden,
+        other_parameters=_EAGLE3_FEATURES * model.hidden**2,
+        weights="bf16",
+        fixed_expert_format=None,
+    )
