@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from tokroof.analysis.simulate import scheduler_config
-from tokroof.core.batching import Lengths, front_end_s
+from tokroof.core.batching import front_end_s
+from tokroof.core.lengths import Lengths
 from tokroof.core.server import start_server
 from tokroof.core.specs.load import Load
 from tokroof.core.specs.setup import Setup

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from tokroof.core.batching import Lengths, decode_step
+from tokroof.core.batching import decode_step
 from tokroof.core.estimate import Estimate
+from tokroof.core.lengths import Lengths
 from tokroof.core.ops import Limit, OpTime
 from tokroof.core.predict import lone_prefill
 from tokroof.core.replica import Replica

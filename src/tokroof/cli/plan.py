@@ -87,12 +87,18 @@ def _api(
 def command(
     model: ModelArgument,
     *,
-    typed: Annotated[dict[str, Text], load_flags(without=("batch", "requests", "lengths", "spread"), raw=True)],
+    typed: Annotated[
+        dict[str, Text], load_flags(without=("batch", "requests", "lengths", "spread"), raw=True)
+    ],
     trace: Annotated[Text, option("FILE", "Plan for the busiest stretch of a trace.")] = None,
     speedup: Annotated[Text, option("X", "Take the trace this many times as fast.")] = None,
     target: Annotated[Target, flags_of(_target)],
     lengths: Annotated[
-        Text, option("KIND", "fixed, uniform or lognormal. Default: uniform with --percentile, and else fixed.")
+        Text,
+        option(
+            "KIND",
+            "fixed, uniform or lognormal. Default: uniform with --percentile, and else fixed.",
+        ),
     ] = None,
     gpus: Annotated[
         list[str] | None,

@@ -20,6 +20,8 @@ class Arithmetic:
     where: Callable[[float, float, float], float]
     floor: Callable[[float], float]
     ceil: Callable[[float], float]
+    log: Callable[[float], float]
+    exp: Callable[[float], float]
     any: Callable[[float], bool]
 
 
@@ -29,6 +31,8 @@ NUMBERS = Arithmetic(  # the built-in min and max take twice as long
     where=lambda test, yes, no: yes if test else no,
     floor=math.floor,
     ceil=math.ceil,
+    log=math.log,
+    exp=math.exp,
     any=bool,
 )
 

@@ -2,41 +2,20 @@
 
 from typing import NamedTuple
 
+from tokroof.core.arithmetic import TINY, Arithmetic
+from tokroof.core.lengths import Lengths
 from tokroof.core.replica import Replica
-from tokroof.core.specs.load import Load
 from tokroof.core.step import Step, step
 
 ENDLESS = 1e12  # the requests in a run that has no stated end
 _SMOOTH_FROM_SEQS = 32  # a cache that holds more requests than this is not rounded to whole ones
 
 
-class Lengths(NamedTuple):
-    """A mean request, in tokens."""
-
-    cached: float  # in the KV cache when it starts
-    prefill: float  # the rest of its prompt, which must be computed
-    output: float
-
-    @classmethod
-    def of(cls, load: Load) -> "Lengths":
-        prefill = max(load.input_tokens * (1 - load.prefix_hit), 1)
-        return cls(load.context_tokens + load.input_tokens - prefill, prefill, load.output_tokens)
-
-    @property
-    def prompt(self) -> float:
-        """Its length when its prefill ends."""
-        return self.cached + self.prefill
-
-    @property
-    def context(self) -> float:
-        """Its mean length while it decodes."""
-        return self.cached + self.prefill + self.output / 2
-
-
 class Served(NamedTuple):
     """Means over a run."""
 
     ttft_s: float
+    median_ttft_s: float
     tpot_s: float
     output_tok_s: float
     running: float  # requests in the batch
@@ -44,6 +23,7 @@ class Served(NamedTuple):
     max_running: float
     max_rate: float  # requests a second that the replica sustains; 0 in a closed loop
     decode: Step  # a step of the running batch with no prefill
+    prefill: Step  # a typical step with one
 
 
 class Cycle(NamedTuple):
@@ -52,16 +32,18 @@ class Cycle(NamedTuple):
     seconds: float
     prefill_s: float  # from a request's admission to its first token
     tpot_s: float
-    prefill_step_s: float  # a step that has prompt tokens
+    prefill_step_s: float  # a step that has prompt tokens, with what preemption repeats of it
+    prefill: Step
     decode: Step  # a step that has none
     num_mixed_steps: float  # a request's decode steps that it shares with others' prefills
     mixed_step_decodes: float  # the decodes in such a step
+    num_others_steps: float  # the others' prefill steps that come after a request's first token
 
 
 def max_seqs_in_kv_cache(replica: Replica, lengths: Lengths) -> float:
     """How many requests the cache holds at once. Some engines reserve the whole reply."""
     xp, layout = replica.xp, replica.kv_layout
-    reserved_output = replica.coefficients.reserve_share * lengths.output
+    reserved_output = replica.coefficients.reserve_share * lengths.running_output
     held_tokens = lengths.prompt + reserved_output + layout.block_tokens / 2
     num_seqs = replica.kv_cache_bytes / layout.request_bytes(held_tokens, xp)
     return xp.max(xp.where(num_seqs < _SMOOTH_FROM_SEQS, xp.floor(num_seqs), num_seqs), 1)
@@ -91,6 +73,11 @@ def prefill_chunk(
     return xp.min(own_chunk + waiting_tokens - prefill, room)
 
 
+def together(xp: Arithmetic, mean_count: float) -> float:
+    """The mean count of random events in the intervals that have any, given the mean in all."""
+    return (mean_count + TINY) / (1 - xp.exp(-mean_count - TINY))
+
+
 def decode_step(replica: Replica, lengths: Lengths, num_decodes: float) -> Step:
     """A step of these requests with no prefill."""
     return step(replica, num_decodes, lengths.context)
@@ -98,7 +85,7 @@ def decode_step(replica: Replica, lengths: Lengths, num_decodes: float) -> Step:
 
 def prefill_step(replica: Replica, lengths: Lengths, chunk: float, num_decodes: float) -> Step:
     """A step with a chunk of these requests' prompts, beside some of them decoding."""
-    return step(replica, num_decodes, lengths.context, chunk, lengths.cached, lengths.prompt)
+    return step(replica, num_decodes, lengths.context, chunk, lengths.cached, lengths.prefill_end)
 
 
 def cycle(
@@ -126,7 +113,9 @@ def cycle(
 
     # How many steps it takes to prefill every request once. Where replies are short, several
     # requests end in each step, so that their successors share a step too.
-    num_starting = xp.max(burst_size, batch_size / (decode_steps + 1))
+    ends_per_step = batch_size / (decode_steps + 1)
+    by_chance = xp.min(together(xp, ends_per_step), batch_size)
+    num_starting = xp.max(burst_size, xp.where(lengths.variance > 0, by_chance, ends_per_step))
     chunk = prefill_chunk(
         replica,
         lengths,
@@ -146,8 +135,8 @@ def cycle(
     stalled_steps = xp.where(mixed_batch, 0, others_steps * (decode_steps > 0))
     mixed_step_decodes = batch_size * mixed_steps / prefill_steps
 
-    prefill_step_s = prefill_step(replica, lengths, chunk, mixed_step_decodes).seconds
-    prefill_step_s = prefill_step_s * (1 + recompute_fraction)
+    prefill = prefill_step(replica, lengths, chunk, mixed_step_decodes)
+    prefill_step_s = prefill.seconds * (1 + recompute_fraction)
     decode = decode or decode_step(replica, lengths, batch_size)
     decode_only_s = (decode_steps - mixed_steps) * decode.seconds
     reply_s = decode_only_s + (mixed_steps + stalled_steps) * prefill_step_s
@@ -157,7 +146,9 @@ def cycle(
         prefill_s=seconds - reply_s,
         tpot_s=time_per_token_s(replica, lengths, reply_s, decode.seconds),
         prefill_step_s=prefill_step_s,
+        prefill=prefill,
         decode=decode,
+        num_others_steps=others_steps,
         num_mixed_steps=mixed_steps,
         mixed_step_decodes=mixed_step_decodes,
     )

@@ -4,7 +4,6 @@ from tokroof.core.arithmetic import TINY
 from tokroof.core.batching import (
     ENDLESS,
     Cycle,
-    Lengths,
     Served,
     cycle,
     decode_step,
@@ -13,7 +12,10 @@ from tokroof.core.batching import (
     num_decode_steps,
     recompute_fraction,
 )
+from tokroof.core.lengths import Lengths
 from tokroof.core.replica import Replica
+
+_DRAFT_VARIANCE = 0.15**2  # a guess at how the accept length varies from request to request
 
 
 def serve_closed(
@@ -45,6 +47,8 @@ def serve_closed(
     tpot_s = steady.tpot_s
     ttft_s = users / requests_per_s - tpot_s * (lengths.output - 1)  # Little's law
 
+    median_ttft_s = ttft_s
+
     if xp.any(requests < ENDLESS):
         # A finite run starts with one burst of prompts, and ends with a batch that thins out.
         opening = cycle(
@@ -60,7 +64,7 @@ def serve_closed(
         drain_s = _drain_s(replica, lengths, opening, batch_size=batch_size, waves=waves)
         run_s = front_s + opening.seconds + (waves - 1) * period_s + drain_s
         requests_per_s = requests / run_s
-        tpot_s = (opening.tpot_s + (waves - 1) * steady.tpot_s) / waves
+        tpot_s = (_opening_tpot_s(replica, lengths, opening) + (waves - 1) * steady.tpot_s) / waves
 
         # Of the users' first requests, those that don't fit in the batch wait their turn.
         queued_ttft_s = steady.prefill_s + steady.seconds * users / (2 * batch_size)
@@ -68,9 +72,11 @@ def serve_closed(
             users * front_s + batch_size * opening.prefill_s + (users - batch_size) * queued_ttft_s
         )
         ttft_s = (first_ttfts_s + (requests - users) * ttft_s) / requests
+        median_ttft_s = xp.where(requests > 2 * users, median_ttft_s, ttft_s)
 
     return Served(
         ttft_s=ttft_s,
+        median_ttft_s=median_ttft_s,
         tpot_s=tpot_s,
         output_tok_s=requests_per_s * lengths.output,
         running=batch_size,
@@ -78,12 +84,18 @@ def serve_closed(
         max_running=max_running,
         max_rate=0,
         decode=steady.decode,
+        prefill=steady.prefill,
     )
 
 
 def _lockstep_share(replica: Replica, lengths: Lengths) -> float:
-    """Users who start together also end together, until long replies drift apart."""
-    return 1 / (1 + (lengths.output / replica.coefficients.bunch_tokens) ** 2)
+    """Users who start together also end together, until their replies drift apart."""
+    coeff = replica.coefficients
+    # With a draft, replies of one length still take different numbers of steps.
+    variance = lengths.variance + replica.xp.where(replica.accept_length > 1, _DRAFT_VARIANCE, 0)
+    step_variance = variance * num_decode_steps(replica, lengths) ** 2
+    by_chance = (lengths.output / coeff.bunch_tokens) ** 2
+    return 1 / (1 + by_chance + step_variance / coeff.drift_steps**2)
 
 
 def _burst_size(replica: Replica, lengths: Lengths, batch_size: float) -> float:
@@ -113,10 +125,27 @@ def _drain_s(
 ) -> float:
     """The time that the end of a run adds, because its last steps aren't full."""
     lone_step_s = decode_step(replica, lengths, 1).seconds
+    xp, steps = replica.xp, num_decode_steps(replica, lengths)
     # A last wave that is only partly full still takes a whole reply's steps.
-    unfilled_share = replica.xp.ceil(waves - TINY) - waves
-    last_wave_s = unfilled_share * num_decode_steps(replica, lengths) * lone_step_s
+    unfilled_share = xp.ceil(waves - TINY) - waves
+    # Where lengths vary, the run lasts until its longest reply ends. The users' totals drift apart
+    # with each wave, until the last replies are at random points of their course.
+    longest = lengths.longest(batch_size, xp)
+    still_to_go = xp.min((1 + lengths.variance) / 2, 1)
+    straggler_share = xp.min((longest - 1) * waves**0.5, longest - still_to_go)
+    last_wave_s = xp.max(unfilled_share * (1 - xp.min(straggler_share, 1)), 0) + straggler_share
     # The last requests have no later prefills to share steps with, so they decode on their own.
     fullness = opening.mixed_step_decodes / batch_size
     thinning_step_s = lone_step_s + (opening.decode.seconds - lone_step_s) * fullness
-    return last_wave_s + opening.num_mixed_steps * thinning_step_s
+    return last_wave_s * steps * lone_step_s + opening.num_mixed_steps * thinning_step_s
+
+
+def _opening_tpot_s(replica: Replica, lengths: Lengths, opening: Cycle) -> float:
+    """The first wave's mean TPOT. The burst of prefills weighs most on its short replies."""
+    xp, steps = replica.xp, replica.xp.max(num_decode_steps(replica, lengths), 1)
+    decode_s = opening.decode.seconds / replica.accept_length
+    delay_s = xp.max(opening.tpot_s - decode_s, 0)
+    mean_inverse = lengths.mean_inverse(xp)
+    # In a mixed batch, no reply can have more than all of its steps slowed.
+    slowed_share = xp.where(replica.limits.mixed_batch, opening.num_mixed_steps / steps, 0)
+    return opening.tpot_s + delay_s * (mean_inverse - 1) * (1 - slowed_share) ** 2

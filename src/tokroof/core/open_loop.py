@@ -5,10 +5,9 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tokroof.core.arithmetic import NUMBERS, TINY, Arithmetic
+from tokroof.core.arithmetic import NUMBERS, TINY, Arithmetic, soft_max
 from tokroof.core.batching import (
     ENDLESS,
-    Lengths,
     Served,
     cycle,
     decode_step,
@@ -19,14 +18,18 @@ from tokroof.core.batching import (
     prefill_step,
     recompute_fraction,
     time_per_token_s,
+    together,
 )
+from tokroof.core.lengths import Lengths
 from tokroof.core.replica import Replica
+from tokroof.core.step import Step
 
 QUEUE_RUN_S = 600  # a growing queue has no mean, so that of an endless run is taken over this time
 _QUEUE_RUN_REQUESTS = 10_000  # and the queue that chance builds, over this many requests
 _MAX_UTILISATION = 1 - 1e-6
 _LUMPINESS = 2  # of long prefills among decode steps; chosen to match the simulator
 _BISECTIONS = 3
+_CHAIN_ROUNDS = 3
 
 # A search over rates or replicas asks for many of the same steps. Arrays can't be remembered.
 _remembered_decode_step = functools.lru_cache(maxsize=512)(decode_step)
@@ -41,8 +44,8 @@ def serve_open(
     loop = _OpenLoop(replica, lengths, rate, requests, is_poisson)
     pace = loop.pace(loop.batch_size())
 
-    reply_s = loop.decode_steps * pace.mean_step_s
-    prefill_s = xp.max(pace.steps_per_prefill, 1) * pace.prefill_step_s
+    prefill_s = xp.max(pace.steps_per_prefill, 1) * pace.prefill.seconds
+    reply_s = xp.min(loop.decode_steps * pace.mean_step_s, loop.longest_reply_s(prefill_s))
     running_s = prefill_s + reply_s
     backlog_s = loop.backlog_s()
     batching_wait_s = loop.wait_for_prefills_s(pace, prefill_s)
@@ -54,10 +57,12 @@ def serve_open(
 
     # After the last arrival of a finite run, the batch thins out and speeds up.
     drain_s = backlog_s + running_s * (1 + pace.decode_step_s / pace.mean_step_s) / 2
+    running = xp.min(loop.mean_in_flight(running_s), loop.max_running)
+    drain_s = drain_s + (lengths.longest(running, xp) - 1) * loop.decode_steps * loop.lone_step_s
     requests_per_s = xp.where(requests >= ENDLESS, rate, requests / (requests / rate + drain_s))
-    running = xp.min(rate * running_s, loop.max_running)
     return Served(
         ttft_s=ttft_s,
+        median_ttft_s=ttft_s,
         tpot_s=time_per_token_s(replica, lengths, reply_s, loop.lone_step_s),
         output_tok_s=xp.min(requests_per_s, loop.max_rate) * lengths.output,
         running=running,
@@ -65,6 +70,7 @@ def serve_open(
         max_running=loop.max_running,
         max_rate=loop.max_rate,
         decode=decode_step(replica, lengths, xp.max(running, 1)),
+        prefill=pace.prefill,
     )
 
 
@@ -73,7 +79,7 @@ class _Pace(NamedTuple):
 
     mean_step_s: float  # between a request's decode steps, others' prefills included
     decode_step_s: float
-    prefill_step_s: float
+    prefill: Step
     steps_per_prefill: float  # below 1 where prompts share a step
     budget_share: float  # of the token budget that a prefill step uses
 
@@ -104,8 +110,46 @@ class _OpenLoop:
             burst_size=1,
             recompute_fraction=recomputed,
         )
+        self.saturated_reply_s = saturated.seconds - saturated.prefill_s
         self.max_rate = self.max_running / saturated.seconds
         self.utilisation = self.xp.min(rate / self.max_rate, _MAX_UTILISATION)
+
+    @functools.cached_property
+    def _prompts_per_chained_step(self) -> float:
+        """Where prefills run first, each step takes the prompts that arrived during the last."""
+        xp, lengths = self.xp, self.lengths
+        prompts = 1.0
+        for _ in range(_CHAIN_ROUNDS):
+            chunk = prefill_chunk(
+                self.replica, lengths, batch_size=0, waiting_tokens=prompts * lengths.prefill
+            )
+            step_s = self._prefill_step(self.replica, lengths, chunk, 0).seconds
+            prompts = together(xp, xp.min(self.rate, self.max_rate) * step_s)
+        return prompts
+
+    def _prompts_per_step(self, batch_size: float, decode_step_s: float) -> float:
+        """The prompts that start together, in a step that has any."""
+        xp = self.xp
+        per_decode_step = batch_size / (self.decode_steps + 1)
+        evenly = xp.max(per_decode_step, 1)
+        at_random = together(xp, xp.max(batch_size - 1, 0) / (self.decode_steps + 1))
+        if xp.any(1 - self.replica.limits.mixed_batch):
+            after_decode = together(xp, xp.min(self.rate, self.max_rate) * decode_step_s)
+            chained = self._prompts_per_chained_step
+            first_share = xp.min(after_decode / xp.max(per_decode_step, TINY), 1)
+            first_share = xp.min(first_share, 1 / chained**2)
+            unmixed = first_share * after_decode + (1 - first_share) * chained
+            at_random = xp.where(self.replica.limits.mixed_batch, at_random, unmixed)
+        return xp.where(self.is_poisson, at_random, evenly)
+
+    def longest_reply_s(self, prefill_s: float) -> float:
+        """Replies can't take longer than keeps every slot busy, by Little's law."""
+        return self.xp.max(self.max_running / self.rate - prefill_s, self.saturated_reply_s)
+
+    def mean_in_flight(self, stay_s: float) -> float:
+        """Little's law, for a run that may end before its batch has filled."""
+        knee = -1 / self.replica.coefficients.ramp_share
+        return soft_max(self.rate * stay_s + TINY, self.requests, knee)
 
     def pace(self, batch_size: float) -> _Pace:
         """The steps that a request sees when it decodes in a batch of this mean size."""
@@ -119,13 +163,13 @@ class _OpenLoop:
         shared_step_s = self._decode_step(replica, lengths, 1 + others / shared_time).seconds
         decode_step_s = self.lone_step_s + shared_time * (shared_step_s - self.lone_step_s)
 
-        num_starting = xp.max(batch_size / (self.decode_steps + 1), 1)
+        num_starting = self._prompts_per_step(batch_size, decode_step_s)
         chunk = prefill_chunk(
             replica, lengths, batch_size=batch_size, waiting_tokens=num_starting * lengths.prefill
         )
         steps_per_prefill = lengths.prefill / chunk
         num_decodes = mixed_batch * xp.min(batch_size - 1, self.decode_steps / steps_per_prefill)
-        prefill_step_s = self._prefill_step(replica, lengths, chunk, num_decodes).seconds
+        prefill = self._prefill_step(replica, lengths, chunk, num_decodes)
 
         # Others' prefill steps, for each of the request's own decode steps.
         even_extra = xp.where(self.is_poisson, 0, xp.min(batch_size - 1, 0.5))
@@ -136,12 +180,12 @@ class _OpenLoop:
         mixed_share = xp.min(prefills_per_step / lumpiness, 1)
         delay_s = xp.where(
             mixed_batch,
-            mixed_share * xp.max(prefill_step_s - decode_step_s, 0),
-            prefills_per_step * prefill_step_s,
+            mixed_share * xp.max(prefill.seconds - decode_step_s, 0),
+            prefills_per_step * prefill.seconds,
         )
         budget_share = chunk / replica.limits.token_budget
         return _Pace(
-            decode_step_s + delay_s, decode_step_s, prefill_step_s, steps_per_prefill, budget_share
+            decode_step_s + delay_s, decode_step_s, prefill, steps_per_prefill, budget_share
         )
 
     def batch_size(self) -> float:
@@ -156,12 +200,10 @@ class _OpenLoop:
         """The batch that an arrival finds, itself included, by Little's law."""
         xp = self.xp
         # Prompts that arrive while a request waits or prefills are in its batch too.
-        prefill_s = pace.steps_per_prefill * pace.prefill_step_s
+        prefill_s = pace.steps_per_prefill * pace.prefill.seconds
         before_reply_s = self.is_poisson * prefill_s * (1 + xp.min(self.rate * prefill_s, 1))
         stay_s = self.decode_steps * pace.mean_step_s + before_reply_s
-        # A short run ends before the batch has filled.
-        run_s = self.requests / self.rate + self.replica.coefficients.ramp_share * stay_s
-        mean_batch = self.requests * stay_s / run_s
+        mean_batch = self.mean_in_flight(stay_s)
 
         # A random arrival adds itself to the mean batch, unless that is full.
         occupancy = xp.min(mean_batch / self.max_running, 1)
@@ -196,9 +238,11 @@ class _OpenLoop:
         xp, utilisation = self.xp, self.utilisation
         # A batch that slows as it grows swings more in size, as if it had fewer slots.
         slots = 1 + (self.max_running - 1) * xp.min(self.lone_step_s / pace.mean_step_s, 1)
-        occupancy = xp.min(self.rate * running_s / self.max_running, utilisation)
+        occupancy = xp.min(self.mean_in_flight(running_s) / self.max_running, utilisation)
         occupancy = xp.where(self.max_running > 1, occupancy, utilisation)
         waiting_chance = self.is_poisson * _chance_all_busy(occupancy, slots)
+        # A run that is no longer than the batch limit never fills it.
+        waiting_chance = waiting_chance * xp.max(1 - self.max_running / self.requests, 0)
         return waiting_chance / (2 * self.max_rate * (1 - utilisation))
 
     def longest_chance_wait_s(self) -> float:
@@ -216,7 +260,7 @@ class _OpenLoop:
 
     def _prefill_share(self, pace: _Pace) -> float:
         """The share of the time that goes to steps with a prefill."""
-        return self.xp.min(self.rate * pace.steps_per_prefill * pace.prefill_step_s, 1)
+        return self.xp.min(self.rate * pace.steps_per_prefill * pace.prefill.seconds, 1)
 
     def _chance_of_any(self, mean_count: float) -> float:
         """The chance that some request is running, when this many are on average."""

@@ -123,7 +123,11 @@ def routed_experts(gpu: Gpu, batch: Batch) -> OpTime | None:
 
     size = num_hit * work.expert_bytes
     read_s = slowdown * size / (gpu.bandwidth_bytes_s * coeff.expert_bandwidth_share)
-    padded_tokens = routed_tokens + num_hit * coeff.expert_ramp_tokens
+    # Kernels choose a tile to suit an expert's tokens, so a few tokens get little padding.
+    padding = xp.min(
+        coeff.expert_tile_tokens + routed_tokens / num_hit / 2, coeff.expert_ramp_tokens
+    )
+    padded_tokens = routed_tokens + num_hit * padding
     tiled_s = padded_tokens * gpu.expert_flop_s / coeff.expert_matmul_share + num_hit * gpu.unpack_s
     vector_s = routed_tokens * gpu.vector_flop_s
     compute_s = slowdown * work.expert_flops * _faster_kernel_s(gpu, batch, tiled_s, vector_s)
@@ -183,18 +187,18 @@ def _prefill_attention(gpu: Gpu, batch: Batch) -> OpTime:
     score_bytes = coeff.score_bytes * flops / work.head_pair_flops  # 0 with flash attention
     traffic = size / coeff.cache_bandwidth_share + score_bytes / coeff.bandwidth_share
     read_s = traffic / peaks.bandwidth_bytes_s
-    attention_flops = gpu.sustained_flops * coeff.prefill_attention_share
+    attention_flops = gpu.sustained_flops * peaks.attention_speedup * coeff.prefill_attention_share
     scan_s = tokens * gpu.work.state_bytes * coeff.scan_flops / peaks.shader_flops
     compute_s = flops * work.prefill_absorb_ratio / attention_flops + scan_s
     return OpTime(ATTENTION, size, flops, read_s + compute_s, read_s, compute_s)
 
 
 def activations(gpu: Gpu, batch: Batch) -> OpTime:
-    """Norms, residuals, activation functions and recurrent states only move memory."""
+    """Norms, residuals, activation functions, recurrent states and sampling only move memory."""
     work, coeff = gpu.work, gpu.coefficients
     token_bytes = coeff.activation_passes * work.activation_bytes * batch.num_tokens
     state_bytes = coeff.state_passes * work.state_bytes * (batch.num_decodes + batch.num_prefills)
-    size = token_bytes + state_bytes
+    size = token_bytes + state_bytes + coeff.logit_passes * work.logit_bytes * batch.num_logits
     seconds = size / gpu.bandwidth_bytes_s
     return OpTime("activations", size, 0, seconds, seconds, 0, Limit.BANDWIDTH)
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokroof.core import uncertainty
-from tokroof.core.batching import Lengths, Served, prefill_chunk, prefill_step
+from tokroof.core.batching import Served, prefill_chunk, prefill_step
 from tokroof.core.estimate import Estimate
+from tokroof.core.lengths import Lengths
 from tokroof.core.memory import host_bytes
 from tokroof.core.open_loop import QUEUE_RUN_S
 from tokroof.core.ops import Limit

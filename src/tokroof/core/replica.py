@@ -98,16 +98,21 @@ class Gpu:
         tile_fill = xp.min(
             xp.max(work.attention.query_group / coeff.padded_group, 1), _MAX_TILE_FILL
         )
-        self.decode_attention_flops = peaks.half_flops * xp.min(
-            coeff.decode_attention_share * tile_fill, 1
+        self.decode_attention_flops = (
+            peaks.half_flops
+            * peaks.attention_speedup
+            * xp.min(coeff.decode_attention_share * tile_fill, 1)
         )
 
         # The GPU's fixed time for starting and draining a step's kernels.
         self.kernels_s = (
             work.num_layers * coeff.layer_s
             + work.num_expert_layers * coeff.expert_layer_s
-            + work.num_mla_or_recurrent_layers * coeff.mixer_layer_s
+            + work.num_mla_layers * coeff.mla_layer_s
+            + work.num_recurrent_layers * coeff.mixer_layer_s
         )
         # The host's time for launching them, in a step that has no CUDA graph.
         expert_launch_s = coeff.expert_launch_s + work.num_experts * coeff.expert_loop_s
         self.launch_s = work.num_layers * coeff.launch_s + work.num_expert_layers * expert_launch_s
+        # A recurrent layer's prefill takes many small kernels, which no graph holds.
+        self.scan_launch_s = work.num_recurrent_layers * coeff.mixer_launch_s

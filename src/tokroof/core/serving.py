@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from tokroof.core.batching import ENDLESS, Lengths, Served
+from tokroof.core.batching import ENDLESS, Served
 from tokroof.core.closed_loop import serve_closed
+from tokroof.core.lengths import Lengths
 from tokroof.core.open_loop import serve_open
 from tokroof.core.replica import Replica
 from tokroof.core.specs.load import Load

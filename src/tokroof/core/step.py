@@ -51,12 +51,13 @@ def step(
 
     # The stages run one after another, and so do the operations of each.
     ops: list[OpTime] = []
-    ops_s = kernels_s = launch_s = num_layers = 0.0
+    ops_s = kernels_s = launch_s = scan_launch_s = num_layers = 0.0
     for gpu in replica.gpus:
         stage_ops = [op for operation in OPERATIONS if (op := operation(gpu, batch))]
         ops += split_with_cpu(gpu, gpu.offload, batch, stage_ops) if gpu.offload else stage_ops
         kernels_s = kernels_s + gpu.kernels_s
         launch_s = launch_s + gpu.launch_s
+        scan_launch_s = scan_launch_s + gpu.scan_launch_s
         num_layers = num_layers + gpu.work.num_layers
     for op in ops:
         ops_s = ops_s + op.seconds
@@ -68,7 +69,8 @@ def step(
         batch.num_decodes > limits.max_graph_seqs,
     )
     num_launchers = xp.where(coeff.pipeline_overlap > 0, replica.pp, 1)
-    host_s = launched_share * launch_s / num_launchers + num_decodes * coeff.host_sequence_s
+    launch_s = launched_share * launch_s + (num_prefill_tokens > 0) * scan_launch_s
+    host_s = launch_s / num_launchers + coeff.host_step_s + num_decodes * coeff.host_sequence_s
 
     # Between steps, the GPU waits while the host samples and schedules.
     between_s = coeff.step_s + batch.num_logits * coeff.sequence_s

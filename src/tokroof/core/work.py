@@ -10,16 +10,15 @@ from tokroof.core.specs.engine import Engine
 from tokroof.core.specs.formats import CacheFormat
 from tokroof.core.specs.marks import PER_GPU, Factor
 from tokroof.core.specs.model import (
-    Attention,
     Dense,
     Experts,
-    LayerGroup,
     Model,
     Recurrent,
     WeightBytes,
 )
 
 ACTIVATION_BYTES = 2
+_LOGIT_BYTES = 4
 FLOPS_A_PARAMETER = 2  # a multiplication and an addition, for each token
 
 Count = Annotated[float, PER_GPU]
@@ -59,10 +58,12 @@ class Work:
     attention: AttentionWork
     state_bytes: Count  # of one sequence's recurrent layers
     activation_bytes: Count  # one pass over a token's activations
+    logit_bytes: float  # one token's logits, which every GPU of the group holds whole
     hidden_bytes: float  # one token's hidden state
     num_blocks: float  # attention, recurrent and feed-forward blocks; each ends in an all-reduce
     num_expert_layers: float
-    num_mla_or_recurrent_layers: float
+    num_mla_layers: float
+    num_recurrent_layers: float
     num_pipeline_sends: float  # hand-overs to a next stage
     tp: float
     ep: float
@@ -90,7 +91,8 @@ def count_work(
     routed = model.expert_blocks[0][1] if model.expert_blocks else None
     num_experts = routed.experts if routed else 1
     activations = model.parts * model.hidden + _inner_activations(model) / tp
-    special_layers = sum(group.count for group in model.groups if _is_mla_or_recurrent(group))
+    mla_layers = sum(count for count, layer in model.attention if layer.latent)
+    recurrent_layers = sum(each.count for each in model.groups if isinstance(each.mixer, Recurrent))
     return Work(
         dense_bytes=stored.dense * gpu_share,
         dense_flops=FLOPS_A_PARAMETER * model.dense_parameters * gpu_share,
@@ -104,10 +106,12 @@ def count_work(
         attention=_count_attention(model, cache, engine, tp, layer_share),
         state_bytes=model.state_bytes(fp32=engine.fp32_state) * gpu_share,
         activation_bytes=ACTIVATION_BYTES * activations * layer_share,
+        logit_bytes=_LOGIT_BYTES * model.vocab if is_last else 0,
         hidden_bytes=ACTIVATION_BYTES * model.hidden,
         num_blocks=model.parts * layer_share,
         num_expert_layers=model.expert_layers * layer_share,
-        num_mla_or_recurrent_layers=special_layers * layer_share,
+        num_mla_layers=mla_layers * layer_share,
+        num_recurrent_layers=recurrent_layers * layer_share,
         num_pipeline_sends=len(stages) - 1 if is_last else len(stages),
         tp=tp,
         ep=ep,
@@ -122,11 +126,6 @@ def model_traits(model: Model) -> tuple[str, ...]:
         "recurrent layers": model.state_elements,
     }
     return tuple(trait for trait, has in traits.items() if has)
-
-
-def _is_mla_or_recurrent(group: LayerGroup) -> bool:
-    is_mla = isinstance(group.mixer, Attention) and group.mixer.latent
-    return is_mla or isinstance(group.mixer, Recurrent)
 
 
 def _inner_activations(model: Model) -> float:

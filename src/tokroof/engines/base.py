@@ -108,6 +108,10 @@ class EngineRules(Engine):
             return device.fp32_flops
         return weights.native_flops(device) if self.is_server else None
 
+    def attends_on_shaders(self, device: Device) -> bool:
+        """Whether its attention kernel for this device goes without the matrix units."""
+        return False
+
     def tags_on(self, device: Device) -> set[str]:
         """Its tags on this device."""
         return set(self.tags)

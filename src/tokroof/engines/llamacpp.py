@@ -87,6 +87,10 @@ class Rules(EngineRules):
         as_integers = weights.bits < 16 and _WIDENS not in self.tags_on(device)
         return max(peak, device.int8_ops or 0) if as_integers else peak
 
+    def attends_on_shaders(self, device: Device) -> bool:
+        """On Metal, only its matmuls use the M5's matrix units."""
+        return device.vendor == "Apple"
+
     def tags_on(self, device: Device) -> set[str]:
         return set(self.tags) if device.matrix_units else set(self.tags) - {_WIDENS}
 

@@ -84,7 +84,7 @@ def resolve(model: Model, device: Device, setup: Setup) -> Deployment:
 
     peaks = choose_peaks(engine, device, model, weights, backend, layout.tp)
     offload = count_offload(model, device, setup, host) if host else None
-    tags = tags_for(engine, device, weights, backend, flash_attention=flash_attention)
+    tags = tags_for(engine, model, device, weights, cache, backend, flash_attention=flash_attention)
     unchecked = _unchecked(model, device, setup, engine, layout, cache)
     return Deployment(
         model=model,

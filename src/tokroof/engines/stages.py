@@ -57,15 +57,18 @@ def choose_peaks(
     only_experts = model.fixed_expert_format == weights.name and engine.own_family != "gguf"
     dense_speedup = speedup("bf16" if only_experts else weights.name)
     tensor_core_speedup = _TYPICAL_TENSOR_CORE_SPEEDUP if device.matrix_units else 1
+    shader_flops = device.fp32_flops or device.half_flops / tensor_core_speedup
+    on_shaders = device.matrix_units and engine.attends_on_shaders(device)
     return Peaks(
         bandwidth_bytes_s=device.bandwidth_bytes_s,
         cores=device.cores or device.bandwidth_bytes_s / _TYPICAL_CORE_BYTES_S,
         half_flops=device.half_flops,
-        shader_flops=device.fp32_flops or device.half_flops / tensor_core_speedup,
+        shader_flops=shader_flops,
         sustained_share=sustained_share(device),
         dense_speedup=dense_speedup,
         expert_speedup=speedup(model.fixed_expert_format or weights.name),
         head_speedup=1 if engine.is_server else dense_speedup,
+        attention_speedup=shader_flops / device.half_flops if on_shaders else 1,
         link_bytes_s=_link_bytes_s(device, tp),
     )
 
@@ -78,11 +81,17 @@ def sustained_share(device: Device) -> float:
     distances = {
         other: abs(math.log(other.half_flops / other.tdp_w * device.tdp_w / device.half_flops))
         for other in all_devices()
-        if other.architecture == device.architecture and other.matrix_units == device.matrix_units
+        if _kin(other) == _kin(device)
         if other.matmul_share and other.tdp_w and device.tdp_w
     }
     shares = [sustained_share(other) for other in sorted(distances, key=distances.__getitem__)[:2]]
     return statistics.fmean(shares) if shares else _TYPICAL_SUSTAINED_SHARE
+
+
+def _kin(device: Device) -> tuple[object, ...]:
+    """Cards share a limit if they have one chip design. GeForce cards halve their 16-bit rate."""
+    is_geforce = device.vendor == "NVIDIA" and device.kind == "consumer"
+    return device.architecture, device.capability, device.matrix_units, is_geforce
 
 
 def _link_bytes_s(device: Device, tp: int) -> float:

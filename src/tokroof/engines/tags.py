@@ -3,7 +3,8 @@
 import functools
 
 from tokroof.core.specs.device import Device
-from tokroof.core.specs.formats import WeightFormat
+from tokroof.core.specs.formats import CacheFormat, WeightFormat
+from tokroof.core.specs.model import Model
 from tokroof.engines.base import EngineRules, is_older
 
 # NVIDIA's families, by their lowest compute capability.
@@ -18,6 +19,7 @@ _NVIDIA = {
     0: "pascal",
 }
 _HBM_CAPABILITIES = (6.0, 7.0, 8.0, 9.0, 10.0, 10.3)
+_WIDEST_FLASH_HEAD = 256
 _LARGE_L2_CAPABILITIES = (8.9, 12.0)
 
 
@@ -60,6 +62,17 @@ def _device_tags(device: Device) -> set[str]:
     return tags
 
 
+def _layer_tags(model: Model) -> set[str]:
+    """The kinds of attention that have kernels of their own."""
+    tags = set()
+    for _, layer in model.attention:
+        if layer.latent:
+            tags.add("mla")
+        elif layer.qk_dim > _WIDEST_FLASH_HEAD:
+            tags.add("wide-heads")
+    return tags
+
+
 def _format_tags(device: Device, weights: WeightFormat) -> set[str]:
     if weights.family == "float" or weights.bits >= 16:
         return {weights.name}
@@ -74,8 +87,10 @@ def _format_tags(device: Device, weights: WeightFormat) -> set[str]:
 @functools.lru_cache(maxsize=4096)
 def tags_for(
     engine: EngineRules,
+    model: Model,
     device: Device,
     weights: WeightFormat,
+    cache: CacheFormat,
     backend: str,
     *,
     flash_attention: bool,
@@ -83,6 +98,9 @@ def tags_for(
     """Everything that a constant may depend on. No tag names a model or a source."""
     tags = {engine.name, backend} | engine.tags_on(device)
     tags |= _device_tags(device) | _format_tags(device, weights)
+    tags |= _layer_tags(model)
+    if cache.element_bytes < 2:
+        tags.add("quantised-cache")
     if engine.own_kernels:
         tags.add("own-kernels")
     if engine.is_server:

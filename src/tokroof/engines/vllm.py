@@ -4,16 +4,18 @@ import json
 from collections.abc import Mapping
 from typing import ClassVar
 
-from tokroof.core.batching import Lengths, max_seqs_in_kv_cache
+from tokroof.core.batching import max_seqs_in_kv_cache
 from tokroof.core.estimate import Estimate
+from tokroof.core.lengths import Lengths
 from tokroof.core.server import LARGEST_MEMORY_FRACTION, start_server
 from tokroof.core.specs.device import Device
 from tokroof.core.specs.engine import Footprint, Tier
 from tokroof.engines import arguments
-from tokroof.engines.base import Command, EngineRules
+from tokroof.engines.base import Command, EngineRules, is_older
 from tokroof.units import MIB
 
 _SMALL_DEFAULTS_CAPABILITIES = (8.0, 12.1)  # the A100 and the GB10, despite their memory
+_FLASH_ATTENTION_CAPABILITY = 8.0
 _ROCM_MARGINS = 3
 _MARGIN_OF_ACTIVATIONS = 0.75
 _CACHE_NAMES = {"bf16": "bfloat16", "int8": "int8_per_token_head", "int4": "int4_per_token_head"}
@@ -40,6 +42,10 @@ class Rules(EngineRules):
         if device.capability in _SMALL_DEFAULTS_CAPABILITIES:
             return self.tiers[0]
         return super().tier(device)
+
+    def attends_on_shaders(self, device: Device) -> bool:
+        """V1 falls back to a Triton kernel on the GPUs that FlashAttention doesn't support."""
+        return "vllm-v1" in self.tags and is_older(device, _FLASH_ATTENTION_CAPABILITY)
 
     def unchunked_budget(self, default: int, prompt_tokens: int, max_context: int) -> int:
         return max(default, max_context)

@@ -15,6 +15,7 @@ from tokroof.core.serving import Traffic, serve_traffic
 from tokroof.core.specs.coefficients import Coefficients
 from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.load import Load
+from tokroof.fitting.effects import EFFECTS, exponents
 from tokroof.inputs.constants import all_constants, applicable, definitions
 
 Floats = NDArray[np.float64]
@@ -26,6 +27,8 @@ _NUMPY: dict[str, Any] = {
     "where": np.where,
     "floor": np.floor,
     "ceil": np.ceil,
+    "log": np.log,
+    "exp": np.exp,
     "any": np.any,
 }
 _ARRAYS = Arithmetic(**_NUMPY)
@@ -62,34 +65,37 @@ def stack(values: Sequence[Any]) -> Any:
 
 
 class Questions:
-    """Deployments and loads, predicted as a function of the log of each constant."""
+    """Deployments and loads, predicted as a function of the log of each constant.
 
-    def __init__(self, questions: Sequence[Question]) -> None:
+    `effects` has a row for each question, with the log of a factor for each of `EFFECTS`.
+    """
+
+    def __init__(self, questions: Sequence[Question], is_median: Sequence[bool] = ()) -> None:
         self._count = len(questions)
         inputs = [(start_server(*each).replica, Traffic.of(each[1])) for each in questions]
+        medians = np.array(is_median or [False] * len(questions))
         rows_by_structure = defaultdict(list)
         for row, each in enumerate(inputs):
             rows_by_structure[structure(each)].append(row)
-        self._groups = [
-            (
-                rows,
-                _Group([questions[row][0] for row in rows], *stack([inputs[row] for row in rows])),
-            )
-            for rows in rows_by_structure.values()
-        ]
+        self._groups = []
+        for rows in rows_by_structure.values():
+            replica, traffic = stack([inputs[row] for row in rows])
+            deployments = [questions[row][0] for row in rows]
+            self._groups.append((rows, _Group(deployments, replica, traffic, medians[rows])))
 
-    def predict(self, logs: Floats) -> Floats:
+    def predict(self, logs: Floats, effects: Floats | None = None) -> Floats:
         """The log of TTFT, TPOT and throughput, a row for each question."""
+        effects = np.zeros((self._count, len(EFFECTS))) if effects is None else effects
         predicted = np.empty((self._count, 3))
         for rows, group in self._groups:
-            predicted[rows] = group.predict(logs)
+            predicted[rows] = group.predict(logs, effects[rows])
         return predicted
 
-    def slopes(self, logs: Floats, is_free: NDArray[np.bool_]) -> Floats:
-        """How `predict` moves with each constant that is free."""
-        slopes = np.empty((self._count, 3, len(logs)))
+    def slopes(self, logs: Floats, effects: Floats, is_free: NDArray[np.bool_]) -> Floats:
+        """How `predict` moves with each constant that is free, and then with each effect."""
+        slopes = np.empty((self._count, 3, len(logs) + len(EFFECTS)))
         for rows, group in self._groups:
-            slopes[rows] = group.slopes(logs, is_free)
+            slopes[rows] = group.slopes(logs, effects[rows], is_free)
         return slopes
 
 
@@ -113,11 +119,12 @@ class _Usage:
         """Each coefficient before its bounds apply."""
         return {name: np.exp(uses @ logs[self.columns[name]]) for name, uses in self.uses.items()}
 
-    def values(self, logs: Floats) -> dict[str, Any]:
-        """Each coefficient, as `inputs.constants.coefficients` gives it."""
+    def values(self, logs: Floats, effects: Floats) -> dict[str, Any]:
+        """Each coefficient, as `inputs.constants.coefficients` gives it, times the effects."""
         return {
             name: np.clip(product, definitions()[name].low, definitions()[name].high)
             * self.uses[name].any(axis=1)
+            * np.exp(effects @ exponents(name))
             for name, product in self.products(logs).items()
         }
 
@@ -125,32 +132,40 @@ class _Usage:
 class _Group:
     """Questions of one structure."""
 
-    def __init__(self, deployments: Sequence[Deployment], replica: Replica, traffic: Traffic):
-        self._replica, self._traffic = replica, traffic
+    def __init__(
+        self,
+        deployments: Sequence[Deployment],
+        replica: Replica,
+        traffic: Traffic,
+        is_median: NDArray[np.bool_],
+    ) -> None:
+        self._replica, self._traffic, self._is_median = replica, traffic, is_median
         # The model's own usage, and then its draft's if it has one.
         self._usages = [_Usage([deployment.tags for deployment in deployments])]
         if drafts := [each.speculation.draft.tags for each in deployments if each.speculation]:
             self._usages.append(_Usage(drafts))
 
-    def predict(self, logs: Floats) -> Floats:
-        return self._serve([usage.values(logs) for usage in self._usages])
+    def predict(self, logs: Floats, effects: Floats) -> Floats:
+        return self._serve([usage.values(logs, effects) for usage in self._usages])
 
-    def slopes(self, logs: Floats, is_free: NDArray[np.bool_]) -> Floats:
+    def slopes(self, logs: Floats, effects: Floats, is_free: NDArray[np.bool_]) -> Floats:
         """One pass for each coefficient gives the slopes of all of its constants."""
-        values = [usage.values(logs) for usage in self._usages]
+        values = [usage.values(logs, effects) for usage in self._usages]
         here = self._serve(values)
-        slopes = np.zeros((*here.shape, len(logs)))
+        slopes = np.zeros((*here.shape, len(logs) + len(EFFECTS)))
         for index, usage in enumerate(self._usages):
             for name, product in usage.products(logs).items():
                 columns, uses = usage.columns[name], usage.uses[name]
-                if not (uses * is_free[columns]).any():
+                if not (uses * (is_free[columns] | exponents(name).any())).any():
                     continue
                 nudged = list(values)
                 nudged[index] = values[index] | {name: values[index][name] * np.exp(_NUDGE)}
                 move = self._serve(nudged) - here
-                slope = np.where(abs(move) < _JUMP * _NUDGE, move / _NUDGE, 0)
-                slope *= np.isclose(values[index][name], product, atol=0)[:, None]  # in its bounds
-                slopes[:, :, columns] += slope[:, :, None] * uses[:, None, :]
+                slope = np.where(abs(move) < _JUMP * _NUDGE, move / _NUDGE, 0)[:, :, None]
+                slopes[:, :, len(logs) :] += slope * exponents(name)
+                low, high = definitions()[name].low, definitions()[name].high
+                in_bounds = (product > low * (1 - _NUDGE)) & (product < high * (1 + _NUDGE))
+                slopes[:, :, columns] += slope * (uses * in_bounds[:, None])[:, None, :]
         return slopes
 
     def _serve(self, values: Sequence[dict[str, Any]]) -> Floats:
@@ -161,7 +176,6 @@ class _Group:
             draft=draft and dataclasses.replace(draft, coefficients=Coefficients(**values[1])),
         )
         served = serve_traffic(replica, self._traffic)
-        figures: Floats = np.stack(
-            [served.ttft_s * 1e3, served.tpot_s * 1e3, served.output_tok_s], axis=1
-        )
+        ttft_s = np.where(self._is_median, served.median_ttft_s, served.ttft_s)
+        figures: Floats = np.stack([ttft_s * 1e3, served.tpot_s * 1e3, served.output_tok_s], axis=1)
         return np.log(figures)

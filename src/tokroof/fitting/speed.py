@@ -7,12 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import lsq_linear
+from scipy import sparse
+from scipy.linalg import cho_factor, cho_solve
 
 from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.load import Load
 from tokroof.engines.evidence import evidence_keys
 from tokroof.fitting.arrays import Floats, Questions
+from tokroof.fitting.effects import EFFECTS
 from tokroof.fitting.table import METRICS, Measurement
 from tokroof.inputs.constants import all_constants, coefficients
 
@@ -21,7 +23,9 @@ TAIL = 1.5  # degrees of freedom of the Student's t loss
 EVIDENCE = 900  # what all the rows weigh against the priors, in independent measurements
 GROUP_POWER, SOURCE_POWER = 0.85, 0.55  # a group or source of n rows weighs n to this power
 TYPICAL_WEIGHT = 1.5  # for recent engines with default limits, which is what users run
-ROUNDS, INNER_ROUNDS, LONGEST_STEP = 12, 8, 0.7
+ROUNDS, INNER_ROUNDS, LONGEST_STEP = 12, 6, 0.7
+EFFECT_SCALE = 1
+_EFFECT_BOUNDS = (0.1, 10.0)
 _OLD = {"vllm-v0", "trt-compiled", "llamacpp-2023"}
 
 
@@ -66,7 +70,7 @@ def row_weights(samples: Sequence[Sample]) -> Floats:
     """Rows of one group, and groups of one source, share their errors, so each counts for less."""
     groups = Counter(sample.group for sample in samples)
     weights = np.array([groups[sample.group] ** (GROUP_POWER - 1) for sample in samples])
-    sources = np.array([sample.source for sample in samples])
+    sources = np.array([sample.measurement.team for sample in samples])
     for source in set(sources):
         weights[sources == source] *= weights[sources == source].sum() ** (SOURCE_POWER - 1)
     for i, sample in enumerate(samples):
@@ -76,58 +80,82 @@ def row_weights(samples: Sequence[Sample]) -> Floats:
 
 
 class SpeedFit:
-    """The least-squares problem over these samples."""
+    """The least-squares problem over these samples.
+
+    Its unknowns, `logs`, are the log of each constant and then of each team's effects.
+    """
 
     def __init__(self, samples: Sequence[Sample]) -> None:
-        self._questions = Questions([(sample.deployment, sample.load) for sample in samples])
-        cells = [
-            [sample.measurement.measured.get(metric, np.nan) for metric in METRICS]
-            for sample in samples
-        ]
-        self.measured = np.log(np.array(cells))
+        rows = [sample.measurement for sample in samples]
+        questions = [(sample.deployment, sample.load) for sample in samples]
+        self._questions = Questions(questions, [row.is_median for row in rows])
+        self.measured = np.log(
+            [[row.measured.get(name, np.nan) for name in METRICS] for row in rows]
+        )
         self.known = ~np.isnan(self.measured)
         self.rows, self.metrics = np.nonzero(self.known)
         weights = row_weights(samples)[self.rows]
         self.weights = weights * min(EVIDENCE, len(weights)) / weights.sum()
-        constants = all_constants()
-        self.priors = np.log([constant.prior for constant in constants])
-        self.spreads = np.array([constant.spread for constant in constants])
-        self.bounds = np.log([(constant.low, constant.high) for constant in constants]).T
+
+        teams, self._team_of_row = np.unique([row.team for row in rows], return_inverse=True)
+        constants, num_effects = all_constants(), len(teams) * len(EFFECTS)
+        self._num_constants = len(constants)
+        effect_spreads = [EFFECT_SCALE * effect.spread for effect in EFFECTS.values()] * len(teams)
+        self.priors = np.log([constant.prior for constant in constants] + [1] * num_effects)
+        self.spreads = np.array([constant.spread for constant in constants] + effect_spreads)
+        limits = [(constant.low, constant.high) for constant in constants]
+        self.bounds = np.log(limits + [_EFFECT_BOUNDS] * num_effects).T
         self.free = self.spreads > 0
+
+    def constants(self, logs: Floats) -> dict[str, float]:
+        """The constants' values, by name."""
+        values = np.exp(logs[: self._num_constants]).tolist()
+        return dict(zip((constant.name for constant in all_constants()), values, strict=True))
+
+    def _split(self, logs: Floats) -> tuple[Floats, Floats]:
+        """The constants' logs, and each row's effects."""
+        by_team = logs[self._num_constants :].reshape(-1, len(EFFECTS))
+        return logs[: self._num_constants], by_team[self._team_of_row]
 
     def errors(self, logs: Floats) -> Floats:
         """Log of predicted over measured, for each measured cell."""
-        errors: Floats = (self._questions.predict(logs) - self.measured)[self.known]
+        errors: Floats = (self._questions.predict(*self._split(logs)) - self.measured)[self.known]
         return errors
 
-    def slopes(self, logs: Floats) -> Floats:
-        """How `errors` moves with each free constant."""
-        slopes = self._questions.slopes(logs, self.free)
-        return np.ascontiguousarray(slopes[self.known][:, self.free])
+    def slopes(self, logs: Floats) -> sparse.csr_array:
+        """How `errors` moves with each unknown that is free."""
+        first_effect = self._num_constants
+        dense = self._questions.slopes(*self._split(logs), self.free[:first_effect])[self.known]
+        cells, columns = np.nonzero(dense)
+        values = dense[cells, columns]
+        team_offset = self._team_of_row[self.rows[cells]] * len(EFFECTS)
+        columns = np.where(columns < first_effect, columns, columns + team_offset)
+        return sparse.csr_array((values, (cells, columns)), (len(dense), len(logs)))[:, self.free]
 
     def _loss(self, logs: Floats, errors: Floats, weights: Floats) -> float:
         misfit = (TAIL + 1) * np.log1p((errors / NOISE[self.metrics]) ** 2 / TAIL)
         pull = (logs - self.priors)[self.free] / self.spreads[self.free]
         return float(weights @ misfit + pull @ pull)
 
-    def advance(self, logs: Floats, errors: Floats, slopes: Floats, weights: Floats) -> Floats:
-        """The best move if errors were linear in the constants, by reweighted least squares."""
+    def advance(
+        self, logs: Floats, errors: Floats, slopes: sparse.csr_array, weights: Floats
+    ) -> Floats:
+        """The best move if errors were linear in the unknowns, by reweighted least squares."""
         free, noise = self.free, NOISE[self.metrics]
         stiffness = self.spreads[free] ** -2.0
         low, high = np.clip(self.bounds[:, free] - logs[free], -LONGEST_STEP, LONGEST_STEP)
         move = np.zeros(free.sum())
         for _ in range(INNER_ROUNDS):
             trust = weights * (TAIL + 1) / (TAIL * noise**2 + (errors + slopes @ move) ** 2)
-            scaled = slopes * np.sqrt(trust)[:, None]
-            root = np.linalg.cholesky(scaled.T @ scaled + np.diag(stiffness))
+            curvature = (slopes.T @ (slopes * trust[:, None])).toarray() + np.diag(stiffness)
             gradient = slopes.T @ (trust * errors) + stiffness * (logs - self.priors)[free]
-            move = lsq_linear(root.T, -np.linalg.solve(root, gradient), (low, high), "bvls").x
+            move = _bounded_minimum(curvature, gradient, low, high)
         step = np.zeros_like(logs)
         step[free] = move
         return step
 
     def solve(self, used: NDArray[np.bool_]) -> Floats:
-        """The log of each constant, from the priors and the `used` rows alone."""
+        """The unknowns, from the priors and the `used` rows alone."""
         weights = self.weights * used[self.rows]
         logs = self.priors.copy()
         errors = self.errors(logs)
@@ -142,3 +170,16 @@ class SpeedFit:
             if before - loss < 1e-3 * loss:
                 break
         return logs
+
+
+def _bounded_minimum(curvature: Floats, gradient: Floats, low: Floats, high: Floats) -> Floats:
+    """Nearly the minimum of a quadratic in a box: what leaves the box is pinned to its wall."""
+    move, is_loose = np.zeros_like(gradient), np.ones(len(gradient), bool)
+    while True:
+        pull = gradient + curvature[:, ~is_loose] @ move[~is_loose]
+        factors = cho_factor(curvature[np.ix_(is_loose, is_loose)])
+        move[is_loose] = -cho_solve(factors, pull[is_loose])
+        is_outside = (move < low) | (move > high)
+        if not is_outside.any():
+            return move
+        move, is_loose = np.clip(move, low, high), is_loose & ~is_outside

@@ -38,11 +38,15 @@ def engine_name(text: str) -> str:
 
 
 def _read_version(text: str, low: list[int], high: list[int]) -> list[int] | None:
-    """A build number such as b7423, or a major and minor version. None if it is out of range."""
-    pattern = r"b?(\d{3,5})(?:-\w+)?$" if len(low) == 1 else r"v?(\d{1,4})(?:\.(\d{1,4})|$)"
+    """A build number such as b7423, or a version of three parts. None if it is out of range."""
+    pattern = (
+        r"b?(\d{3,5})(?:-\w+)?$"
+        if len(low) == 1
+        else r"v?(\d{1,4})(?:\.(\d{1,4})(?:\.(\d{1,4}))?|$)"
+    )
     match = re.match(pattern, text.strip().lower())
     number = [int(part or 0) for part in match.groups()] if match else []
-    return number if low <= number <= high else None
+    return number if low <= number[: len(low)] <= high else None
 
 
 def _month(date: str) -> str:

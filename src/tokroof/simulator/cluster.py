@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokroof.core.batching import Lengths, front_end_s
+from tokroof.core.batching import front_end_s
+from tokroof.core.lengths import Lengths
 from tokroof.core.replica import Replica
 from tokroof.simulator.requests import Requests, Times
 from tokroof.simulator.scheduler import Scheduler, SchedulerConfig

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from tokroof.core.batching import Lengths
+from tokroof.core.lengths import Lengths
 from tokroof.core.predict import predict
 from tokroof.core.replica import Replica
 from tokroof.core.server import start_server

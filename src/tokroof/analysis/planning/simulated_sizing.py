@@ -155,7 +155,9 @@ def _play(deployment: Deployment, load: Load, lengths: str, percent: float | Non
     warm_up = _WARM_UP_BATCHES * running
     count = max(_run_length(percent) + warm_up, _LEAST_BATCHES * running)
     run = dataclasses.replace(load, requests=count)
-    return _tail(deployment, run, SimulateOptions(lengths=lengths, spread=load.spread), percent, skip=warm_up)
+    return _tail(
+        deployment, run, SimulateOptions(lengths=lengths, spread=load.spread), percent, skip=warm_up
+    )
 
 
 @functools.lru_cache(maxsize=4096)

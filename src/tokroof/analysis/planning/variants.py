@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from tokroof.analysis.planning.offers import Offer
 from tokroof.analysis.planning.request import PlanOptions
-from tokroof.core.batching import Lengths, max_seqs_in_kv_cache
+from tokroof.core.batching import max_seqs_in_kv_cache
+from tokroof.core.lengths import Lengths
 from tokroof.core.server import start_server
 from tokroof.core.specs.deployment import NODE_GPUS, Deployment
 from tokroof.core.specs.device import Device

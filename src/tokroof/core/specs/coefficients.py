@@ -26,6 +26,7 @@ class Coefficients:
     expert_bandwidth_share: float
     expert_matmul_share: float
     expert_ramp_tokens: float
+    expert_tile_tokens: float
     narrow_columns: float
     routing_exponent: float
     expert_imbalance: float
@@ -38,6 +39,7 @@ class Coefficients:
     state_passes: float
     scan_flops: float
     activation_passes: float
+    logit_passes: float
     link_share: float
     link_latency_s: float
     link_exponent: float
@@ -45,18 +47,22 @@ class Coefficients:
     layer_s: float
     expert_layer_s: float
     mixer_layer_s: float
+    mla_layer_s: float
     step_s: float
     sequence_s: float
     launch_s: float
     expert_launch_s: float
     expert_loop_s: float
+    mixer_launch_s: float
     piecewise_share: float
+    host_step_s: float
     host_sequence_s: float
     request_s: float
     prompt_token_s: float
     lag_steps: float
     bunch_tokens: float
     bunch_steps: float
+    drift_steps: float
     reserve_share: float
     recompute_share: float
     ramp_share: float

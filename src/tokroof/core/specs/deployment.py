@@ -42,6 +42,8 @@ class Peaks:
     dense_speedup: Annotated[float, Factor.PRECISION]
     expert_speedup: Annotated[float, Factor.PRECISION]
     head_speedup: Annotated[float, Factor.PRECISION]
+    # The same for attention. It is below 1 where the kernel can't use the matrix units.
+    attention_speedup: Annotated[float, Factor.COMPUTE]
     link_bytes_s: float
 
 

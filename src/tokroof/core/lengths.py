@@ -1,0 +1,64 @@
+"""The lengths of a load's requests: their means, and what their spread changes."""
+
+from typing import NamedTuple
+
+from tokroof.core.arithmetic import TINY, Arithmetic
+from tokroof.core.specs.load import Load
+
+_NORMAL_MAX_SCALE = 1.85  # the largest of n normal draws is about sqrt(1.85 ln n) - 0.5
+_NORMAL_MAX_SHIFT = 0.5
+
+
+class Lengths(NamedTuple):
+    """A mean request, in tokens. Prompts and replies vary alike, and independently."""
+
+    cached: float  # in the KV cache when it starts
+    prefill: float  # the rest of its prompt, which must be computed
+    output: float
+    variance: float = 0  # over the mean squared
+    is_lognormal: float = False  # otherwise they are uniform
+
+    @classmethod
+    def of(cls, load: Load) -> "Lengths":
+        prefill = max(load.input_tokens * (1 - load.prefix_hit), 1)
+        cached = load.context_tokens + load.input_tokens - prefill
+        is_lognormal, spread = load.lengths == "lognormal", load.length_spread
+        variance = spread**2 if is_lognormal else spread**2 / 3
+        return cls(cached, prefill, load.output_tokens, variance, is_lognormal)
+
+    @property
+    def prompt(self) -> float:
+        """Its length when its prefill ends."""
+        return self.cached + self.prefill
+
+    @property
+    def running_output(self) -> float:
+        """The mean reply of the requests that are running. Long ones stay, so it is longer."""
+        return self.output * (1 + self.variance)
+
+    @property
+    def context(self) -> float:
+        """The mean length of the sequences in a decode step."""
+        return self.cached + self.prefill + self.output * (1 + self.variance) / 2
+
+    @property
+    def prefill_end(self) -> float:
+        """Where the prompt of a mean prefilled token ends. Most tokens are in the long prompts."""
+        return self.cached + self.prefill * (1 + self.variance)
+
+    def longest(self, count: float, xp: Arithmetic) -> float:
+        """The longest of this many replies, over the mean reply."""
+        count = xp.max(count, 1)
+        half_width: float = (3 * self.variance) ** 0.5
+        uniform = 1 + half_width * (count - 1) / (count + 1)
+        log_variance = xp.log(1 + self.variance)
+        deviations = (_NORMAL_MAX_SCALE * xp.log(count)) ** 0.5 - _NORMAL_MAX_SHIFT
+        lognormal = xp.exp(xp.max(deviations, 0) * log_variance**0.5) - self.variance / count
+        return xp.where(self.is_lognormal, xp.max(lognormal, 1), uniform)
+
+    def mean_inverse(self, xp: Arithmetic) -> float:
+        """The mean of (mean reply / reply). A fixed delay raises the mean TPOT this much more."""
+        shortest = xp.min(2 / self.output, 1)  # a reply of one token has no TPOT
+        half_width = xp.max(xp.min((3 * self.variance) ** 0.5, 1 - shortest), TINY**0.5)
+        uniform = xp.log((1 + half_width) / (1 - half_width)) / (2 * half_width)
+        return xp.where(self.is_lognormal, xp.min(1 + self.variance, 1 / shortest), uniform)
