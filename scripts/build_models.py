@@ -24,6 +24,9 @@ def fp8_except(*modules):
 
 # Copies that aren't worth a name, or whose id no longer resolves.
 LEFT_OUT = ("decapoda-research/", "ShipItMind/", "unsloth/", "humain-ai/", "mlx-community/")
+# Models that a built-in would get wrong. Step's copy lacks its window layers' heads and its tower,
+# and DeepSeek-V4.1 prefills with only half of its layers.
+UNSURE = ("stepfun-ai/Step-3.7-Flash", "deepseek-ai/DeepSeek-V4.1-Flash")
 # More ids with another's shape. These and the next table are recalled from the publishers' model
 # cards, and not checked against their configs.
 STAND_INS = {
@@ -51,6 +54,8 @@ CORRECTIONS = {
     "Qwen/Qwen2.5-Coder-32B-Instruct": {CONTEXT: 32768},
     "Qwen/Qwen3-235B-A22B-Instruct-2507": {CONTEXT: 262144},
     "Qwen/Qwen3-235B-A22B-Thinking-2507": {CONTEXT: 262144},
+    # The config doesn't state the MTP layer, which the hub's count of parameters includes.
+    "Qwen/Qwen3-Next-80B-A3B-Instruct": {"num_nextn_predict_layers": 1},
     "huggyllama/llama-13b": {CONTEXT: 2048},
     "huggyllama/llama-30b": {CONTEXT: 2048},
     "meta-llama/Llama-3.1-405B-Instruct-FP8": fp8_except("self_attn", "layers.0", "layers.125"),
@@ -83,7 +88,7 @@ def read_models(folder):
     if (aliases := folder.parent / "aliases.csv").exists():
         stand_ins |= {r["model"]: r["file"] for r in csv.DictReader(read_text(aliases).split("\n"))}
     for hub_id, file in (stand_ins | files).items():
-        if hub_id.startswith(LEFT_OUT) or not (folder / file).exists():
+        if hub_id.startswith(LEFT_OUT) or hub_id in UNSURE or not (folder / file).exists():
             continue
         config = parse_json(read_text(folder / file), file) | CORRECTIONS.get(hub_id, {})
         extra = folder.parent / "extra" / file.replace(".json", ".hf_quant_config.json")

@@ -41,6 +41,7 @@ def test_experts_after_a_dense_layer_and_before_a_draft_layer(file):
     layers = [LAYER, ATTENTION | experts | {"ffn_up_shexp": (32, 64)}]
     metadata = HEADS | {"expert_used_count": 2, "nextn_predict_layers": 1}
     model = load_model(write_gguf(file, [*layers, LAYER], "glm4moe", metadata))
+    assert model.mtp_layers == 1
     assert model.parameters == parameters(layers)
     assert model.parameters - model.active_parameters == 6 * 2 * 32 * 64
     assert (model.stored.experts, model.stored.total) == (8 * 4096 * 2, 2 * parameters(layers))

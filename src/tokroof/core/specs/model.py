@@ -19,16 +19,16 @@ class Attention:
     latent: bool = False  # MLA
     window: int | None = None  # most tokens kept, in a sliding window or a chunk
     attended: int | None = None  # sparse attention: most tokens read, although all are kept
-    shares_cache: bool = False  # reads an earlier layer's cache and stores none of its own
+    shares_cache: bool = False  # reads an earlier layer's cache, and stores only its `recent`
     recent: int = 0  # tokens also kept whole, beside a cache that is compressed over time
     recent_width: int = 0  # elements of each of those
     fused_qkv: bool = False  # one stored tensor, which GGUF mixes treat apart
 
     def cached_tokens(self, context_tokens: float) -> float:
         """How many of a sequence's tokens this layer stores."""
-        if self.shares_cache:
-            return 0
         whole = min(context_tokens, self.recent) * self.recent_width / self.cache_width
+        if self.shares_cache:
+            return whole
         return min(context_tokens, self.window or context_tokens) + whole
 
 
@@ -111,6 +111,7 @@ class Model:
     lookup_parameters: int  # untied input embedding, position and per-layer tables
     other_parameters: int = 0  # final norm and projections outside the layers
     tower_parameters: int = 0
+    mtp_layers: int = 0  # multi-token-prediction layers in the checkpoint; no size counts them
     tied: bool = False  # the head is also the input embedding
     max_context: int | None = None
     weights: str = "bf16"  # the checkpoint's format, as `formats.weight_format` names it

@@ -17,7 +17,9 @@ _ENCODERS = ("bert", "berta", "electra", "mpnet", "t5", "bart", "whisper", "clip
 # Defaults that decide a model's size. A saved config states them, unless it is a nested one.
 _SIZING = (
     "num_attention_heads",
+    "swa_num_attention_heads",
     "num_key_value_heads",
+    "swa_num_key_value_heads",
     "intermediate_size",
     "vocab_size",
     "num_experts",
@@ -61,6 +63,7 @@ def read_config(config: Any, name: str, source: str, quant_config: Any = None) -
     other = fields.norm + hidden * per_layer + (vocab if fields.flag("lm_head_bias") else 0)
     if embedding != hidden:
         other += 2 * hidden * embedding
+    other += _ngram_projections(fields)
     model = Model(
         name=name,
         reference=source,
@@ -71,11 +74,17 @@ def read_config(config: Any, name: str, source: str, quant_config: Any = None) -
         lookup_parameters=lookup,
         other_parameters=other,
         tower_parameters=tower_parameters(outer, hidden),
+        mtp_layers=fields.mtp_layers,
         tied=tied,
         max_context=_max_context(fields),
         weights=_DTYPES.get(str(fields.get("dtype")).removeprefix("torch."), "bf16"),
     )
     model = with_quantization(model, layers, outer, fields, quant_config)
+    if Trait.SHARED_COMPRESSION in fields.traits:
+        fields.warnings.append(
+            "An engine may run this model's last layers on only the end of a prompt. tokroof runs "
+            "every layer on every token, so a long prefill may take half the time predicted."
+        )
     if model_type not in model_types():
         fields.warnings.insert(0, _assumed(model_type, model))
     elif text is config and (absent := [key for key in _SIZING if key in fields.defaulted]):
@@ -110,6 +119,24 @@ def _require_common_fields(fields: Fields, model_type: str) -> None:
             f"{fields.source} has the unknown model type {model_type!r} and no {absent[0]}, so the "
             "common rules can't read it; give a GGUF file of the model instead."
         )
+
+
+def _ngram_projections(fields: Fields) -> int:
+    """Parameters that bring in n-gram embeddings. Their tables are only named in a warning."""
+    if layers := len(fields.items("engram_layer_ids")):
+        heads = (fields.size("engram_max_ngram_size") - 1) * fields.size("engram_n_heads")
+        width, rows = heads * fields.size("engram_head_dim"), fields.size("engram_vocab_size")
+    elif layers := len(fields.items("ple_layer_ids")):
+        width = fields.size("ple_embed_dim", fields.hidden)
+        rows = fields.size("ngram_vocab_size_base")
+    else:
+        return 0
+    fields.warnings.append(
+        f"The model's n-gram tables, {layers * rows * width / 1e9:.0f}B parameters, aren't "
+        "counted: vLLM keeps them in host memory by default."
+    )
+    # A key for each residual stream, and one value.
+    return layers * width * (fields.optional("hc_mult") + 1) * fields.hidden
 
 
 def _max_context(fields: Fields) -> int | None:

@@ -63,9 +63,8 @@ def read_gguf(header: Header, name: str, source: str) -> Model:
     if not embedding or metadata.get("block_count") is None:
         raise InputError(f"{source} holds no language model; is it an adapter or a projector?")
     stated = metadata.size("block_count", limit=MAX_LAYERS)
-    count = stated - metadata.optional(
-        "nextn_predict_layers", stated - 1
-    )  # draft layers aren't loaded
+    mtp_layers = metadata.optional("nextn_predict_layers", stated - 1)
+    count = stated - mtp_layers
     if absent := [i for i in range(count) if i not in blocks]:
         raise InputError(f"{source} has no tensors for layer {absent[0]}; download it again.")
 
@@ -85,6 +84,7 @@ def read_gguf(header: Header, name: str, source: str) -> Model:
         head_parameters=head.parameters,
         lookup_parameters=sum(tensor.parameters for tensor in lookups),
         other_parameters=sum(tensor.parameters for tensor in outside.values()),
+        mtp_layers=mtp_layers,
         tied=head is embedding,
         max_context=metadata.optional("context_length") or None,
         weights=_format(metadata, name, in_layers),

@@ -1,5 +1,6 @@
 """Which layer of a config is of which kind, and its feed-forward block."""
 
+import re
 from dataclasses import replace
 from itertools import cycle, islice
 from typing import Any
@@ -10,7 +11,8 @@ from tokroof.inputs.models import mixers
 from tokroof.inputs.models.fields import Fields, Trait
 
 _SPELLINGS = {
-    "full": ("full_attention", "attention", "global", "*", "indexed_attention"),
+    "full": ("full_attention", "attention", "global", "*"),
+    "indexed": ("indexed_attention", "deepseek_sparse_attention"),
     "window": ("sliding_attention", "local"),
     "chunk": ("chunked_attention",),
     "recurrent": ("linear_attention", "mamba", "M"),
@@ -21,6 +23,8 @@ _SPELLINGS = {
 }
 _KINDS = {spelling: kind for kind, spellings in _SPELLINGS.items() for spelling in spellings}
 _COMPRESSION = {"window": 0, "sparse": 4, "compressed": 128}
+# Fields that window layers may state for themselves, with `swa_` before the name.
+_WINDOW_FIELDS = ("num_attention_heads", "num_key_value_heads", "head_dim", "v_head_dim")
 
 
 def read_layers(config: Fields) -> list[Layer]:
@@ -37,7 +41,8 @@ def read_layers(config: Fields) -> list[Layer]:
         if kind in ("dense", "experts"):
             layers.append((None, _experts(fields) if kind == "experts" else _dense(fields)))
             continue
-        mixer = _mixer(fields, kind, shares_cache)
+        mixer = _mixer(fields, index, kind, shares_cache)
+        mixer = replace(mixer, parameters=mixer.parameters + mixers.hyper_connections(fields))
         if index in cross and isinstance(mixer, Attention):  # it reads an image, and text has none
             mixer = replace(mixer, shares_cache=True, attended=1)
         if Trait.ONE_PART_LAYERS in fields.traits:
@@ -64,7 +69,7 @@ def _own_fields(config: Fields) -> list[dict[str, Any]]:
 
 
 def _each_layer(config: Fields, name: str, values: list[Any]) -> list[Any]:
-    if len(values) != config.layers:
+    if len(values) not in (config.layers, config.layers + config.mtp_layers):
         config.warnings.append(
             f"The config's {name} lists {len(values)} layers of {config.layers}; its pattern was "
             "repeated or cut to fit."
@@ -76,6 +81,9 @@ def _mixer_kinds(config: Fields) -> list[str]:
     def every(period: int, others: str, offset: int = -1) -> list[str]:
         return ["full" if i % period == offset % period else others for i in range(config.layers)]
 
+    def marked(name: str, marks: list[Any], kind: str) -> list[str]:
+        return [kind if mark else "full" for mark in _each_layer(config, name, marks)]
+
     stated = config.get("layer_types")
     if names := list(stated) if isinstance(stated, str) else config.items("layer_types"):
         if unknown := [name for name in names if name not in _KINDS]:
@@ -84,6 +92,12 @@ def _mixer_kinds(config: Fields) -> list[str]:
                 f"{unknown[0]!r:.40}; give a GGUF file of the model instead."
             )
         return [_KINDS[name] for name in _each_layer(config, "layer_types", names)]
+    if windowed := config.items("hybrid_layer_pattern"):
+        return marked("hybrid_layer_pattern", windowed, "window")
+    if indexed := config.items("sparse_attention_freq"):
+        return marked("sparse_attention_freq", indexed, "indexed")
+    if Trait.SHARED_COMPRESSION in config.traits:
+        return ["window"] * config.layers  # each has one, beside any compressed entries
     if Trait.COMPRESSED_ATTENTION in config.traits:
         kinds = {ratio: kind for kind, ratio in _COMPRESSION.items()}
         ratios = config.items("compress_ratios")[: config.layers]  # any more are the draft layers'
@@ -95,16 +109,17 @@ def _mixer_kinds(config: Fields) -> list[str]:
         return every(period, "recurrent")
     if period := config.optional("attn_layer_period"):
         return every(period, "recurrent", config.optional("attn_layer_offset"))
+    if full := config.items("full_attn_layers"):  # numbered from 1
+        return ["full" if i + 1 in full else "recurrent" for i in range(config.layers)]
+    if Trait.LISTED_LAYERS in config.traits:
+        raise config.wrong("layer_types", "given, with a kind for each layer")
     if Trait.ONE_PART_LAYERS in config.traits:
         raise config.wrong("hybrid_override_pattern", "given, with a letter for each layer")
     if Trait.MAMBA2 in config.traits:
         return ["recurrent"] * config.layers
     if config.optional("attention_chunk_size"):
         if roped := config.items("no_rope_layers"):
-            return [
-                "chunk" if has_rope else "full"
-                for has_rope in _each_layer(config, "no_rope_layers", roped)
-            ]
+            return marked("no_rope_layers", roped, "chunk")
         return every(config.size("no_rope_layer_interval", 4), "chunk")
     if not _window(config):
         return ["full"] * config.layers
@@ -123,13 +138,25 @@ def _window(config: Fields) -> int:
     return config.optional("sliding_window") if config.flag("use_sliding_window", True) else 0
 
 
-def _mixer(config: Fields, kind: str, shares_cache: bool) -> Attention | Recurrent:
+def _mixer(config: Fields, index: int, kind: str, shares_cache: bool) -> Attention | Recurrent:
     if kind == "recurrent":
         return mixers.recurrent(config)
+    if Trait.SHARED_COMPRESSION in config.traits:
+        return mixers.shared_compressed_attention(config, index)
     if Trait.COMPRESSED_ATTENTION in config.traits or kind in ("sparse", "compressed"):
         return mixers.compressed_attention(config, _COMPRESSION.get(kind, 0), kind == "sparse")
     window = {"window": _window(config), "chunk": config.optional("attention_chunk_size")}.get(kind)
-    return mixers.attention(config, window or None, shares_cache)
+    return mixers.attention(_fields_of_kind(config, kind), window or None, shares_cache)
+
+
+def _fields_of_kind(config: Fields, kind: str) -> Fields:
+    """The config as attention layers of this kind see it."""
+    if kind == "window":
+        own = [name for name in _WINDOW_FIELDS if config.optional(f"swa_{name}")]
+        return config.overridden({name: config.size(f"swa_{name}") for name in own})
+    if kind == "indexed" and (blocks := config.optional("index_topk_blocks")):
+        return config.overridden({"index_topk": blocks * config.size("index_block_size")})
+    return config
 
 
 def _routed(config: Fields) -> list[bool]:
@@ -142,6 +169,9 @@ def _routed(config: Fields) -> list[bool]:
     if config.get("moe_layers") is not None:
         listed = set(config.items("moe_layers"))
         return [i in listed for i in indexes]
+    if numbers := config.get("moe_layers_enum"):  # a list, or one string with commas
+        listed = set(re.findall(r"\d+", str(numbers)))
+        return [str(i) in listed for i in indexes]
     if isinstance(config.get("moe_layer_freq"), list) and (marks := config.items("moe_layer_freq")):
         return [bool(mark) for mark in _each_layer(config, "moe_layer_freq", marks)]
     period, offset = config.optional("expert_layer_period"), config.optional("expert_layer_offset")

@@ -1,6 +1,7 @@
 """The part of a layer that mixes tokens, from a config's fields."""
 
 import math
+from dataclasses import replace
 
 from tokroof.core.specs.model import Attention, Recurrent
 from tokroof.errors import InputError
@@ -39,14 +40,21 @@ def attention(config: Fields, window: int | None, shares_cache: bool = False) ->
         parameters += 2 * dim
     if Trait.WIDE_QK_NORM in config.traits:
         parameters += (heads + kv_heads) * dim
+    if Trait.GATED_HEADS in config.traits:
+        parameters += hidden * heads
+    attended = config.optional("index_topk")
+    index_dim = config.optional("index_head_dim") if attended else 0
+    if index_dim:  # the indexer has a query for each of its heads, one key, and a norm for both
+        parameters += index_dim * (hidden * (config.size("index_n_heads") + 1) + 2)
     return Attention(
         parameters=parameters,
         heads=heads,
         kv_heads=kv_heads,
         qk_dim=dim,
         v_dim=v_dim,
-        cache_width=cache_width,
+        cache_width=cache_width + _index_cache_width(config, index_dim),
         window=window,
+        attended=attended or None,
         shares_cache=shares_cache,
         fused_qkv=Trait.FUSED_QKV in config.traits,
     )
@@ -55,26 +63,37 @@ def attention(config: Fields, window: int | None, shares_cache: bool = False) ->
 def _latent(config: Fields, window: int | None) -> Attention:
     hidden, heads = config.hidden, config.size("num_attention_heads")
     rank, q_rank = config.size("kv_lora_rank"), config.optional("q_lora_rank")
-    rope, nope = config.size("qk_rope_head_dim"), config.size("qk_nope_head_dim")
+    rope = 0 if config.get("qk_rope_head_dim") == 0 else config.size("qk_rope_head_dim")
+    nope = config.size("qk_nope_head_dim")
     v_dim, queries = config.size("v_head_dim"), heads * (nope + rope)
     parameters = q_rank * (hidden + 1 + queries) if q_rank else hidden * queries
     parameters += hidden * (rank + rope) + rank * (1 + heads * (nope + v_dim))
     parameters += heads * v_dim * hidden + config.part_norms
+    if config.flag("mla_use_output_gate"):
+        parameters += hidden * heads * v_dim
     attended = config.optional("index_topk")
     index_dim = config.optional("index_head_dim") if attended else 0
     if index_dim:
         parameters += _index_queries(config) + (hidden + 2) * index_dim
+        if pool := config.optional("index_kpool"):  # a gate weighs the tokens that share a key
+            parameters += (hidden + pool) * index_dim
     return Attention(
         parameters=parameters,
         heads=heads,
         kv_heads=1,
         qk_dim=nope + rope,
         v_dim=v_dim,
-        cache_width=rank + rope + index_dim,
+        cache_width=rank + rope + _index_cache_width(config, index_dim),
         latent=True,
         window=window,
         attended=attended or None,
     )
+
+
+def _index_cache_width(config: Fields, index_dim: int) -> float:
+    """Elements that an indexer stores a token. Several tokens may share one key."""
+    pool = config.optional("index_kpool")
+    return index_dim / pool if pool else index_dim
 
 
 def _index_queries(config: Fields) -> int:
@@ -98,8 +117,6 @@ def compressed_attention(config: Fields, ratio: int, sparse: bool) -> Attention:
         q_rank * (hidden + 1 + heads * dim) + (hidden + 1) * dim + heads + config.part_norms
     )
     parameters += o_rank * (heads * dim + config.size("o_groups") * hidden)
-    streams = config.optional("hc_mult")
-    parameters += 2 * (2 + streams) * streams * (streams * hidden + 1)  # mixing of residual streams
     entry = dim + (config.size("index_head_dim") if sparse else 0)
     if ratio:  # a sparse layer's runs overlap, which doubles its compressor
         parameters += entry * (2 * hidden + ratio) * (2 if sparse else 1) + entry
@@ -121,8 +138,51 @@ def compressed_attention(config: Fields, ratio: int, sparse: bool) -> Attention:
     )
 
 
+def shared_compressed_attention(config: Fields, index: int) -> Attention:
+    """A window of the layer's own, and sparse reads of the entries that a source layer stores."""
+    ratios = config.items("compress_ratios")
+    if len(ratios) < config.layers or ratios[index] not in (0, 1, 2):
+        raise config.wrong("compress_ratios", "a list with 0, 1 or 2 for each layer")
+    ratio, windowed = ratios[index], compressed_attention(config, ratio=0, sparse=False)
+    if not ratio:
+        return windowed
+    sources = config.items("kv_source_layer_ids")
+    if not sources:
+        raise config.wrong("kv_source_layer_ids", "a list of the layers that store a cache")
+    dim, window = config.size("head_dim"), config.size("sliding_window")
+    parameters, entry = windowed.parameters, dim
+    if index in sources:
+        projections = 2 if ratio > 1 else 1  # a gate weighs the tokens of a run
+        index_dim = config.size("index_head_dim")
+        parameters += dim * (projections * config.hidden + 1) + index_dim * (dim + 1)
+        entry += index_dim
+    if index in config.items("index_source_layer_ids"):
+        parameters += _index_queries(config)
+    return replace(
+        windowed,
+        parameters=parameters,
+        qk_dim=math.ceil(dim / ratio),
+        v_dim=math.ceil(dim / ratio),
+        cache_width=entry / ratio,
+        window=None,
+        attended=(config.size("index_topk") + window) * ratio,
+        shares_cache=index not in sources,
+        recent=window,
+        recent_width=dim,
+    )
+
+
+def hyper_connections(config: Fields) -> int:
+    """Parameters that mix a layer's residual streams, round its mixer and round its block."""
+    streams = config.optional("hc_mult")
+    width = streams * config.hidden
+    if rank := config.optional("hc_lowrank"):
+        return 2 * width * (2 * rank + streams + 1)
+    return 2 * (2 + streams) * streams * (width + 1)
+
+
 def recurrent(config: Fields) -> Recurrent:
-    """Gated DeltaNet, Mamba or Mamba-2. The state is a matrix a head and a convolution's tail."""
+    """A delta rule, Mamba or Mamba-2. The state is a matrix a head and a convolution's tail."""
     hidden = config.hidden
     if Trait.DELTA_NET in config.traits:
         heads, key_dim = config.size("linear_num_value_heads"), config.size("linear_key_head_dim")
@@ -132,6 +192,15 @@ def recurrent(config: Fields) -> Recurrent:
         )
         channels = inner + 2 * config.size("linear_num_key_heads") * key_dim
         parameters = hidden * (channels + 2 * inner + 2 * heads) + 2 * heads + inner // heads
+        matrix = inner * key_dim
+    elif Trait.KIMI_DELTA in config.traits:
+        heads, key_dim = config.size("linear_num_heads"), config.size("linear_head_dim")
+        inner, kernel = heads * key_dim, config.size("linear_conv_kernel_dim")
+        channels = 3 * inner
+        low_rank_gate = key_dim * (hidden + inner)
+        forget_gate = low_rank_gate + inner + heads
+        output_gate = hidden * inner if config.flag("use_full_rank_gate") else low_rank_gate
+        parameters = hidden * (channels + inner + heads) + forget_gate + output_gate + key_dim
         matrix = inner * key_dim
     elif Trait.MAMBA2 in config.traits:
         heads, state = config.size("mamba_n_heads"), config.size("mamba_d_state")

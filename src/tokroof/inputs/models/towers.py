@@ -3,7 +3,8 @@
 from tokroof.errors import InputError
 from tokroof.inputs.models.fields import Fields
 
-_GATED = ("pixtral", "qwen2_5_vl", "gemma4")
+_GATED = ("pixtral", "qwen2_5_vl", "gemma4", "glm5_next", "deepseek_v41")
+_WITHOUT_LAYERS = ("gemma4_unified",)
 # Multiples of hidden^2 in a layer whose config states no MLP width.
 _CONFORMER_SQUARES = 24
 _TRANSFORMER_SQUARES = 12
@@ -25,6 +26,8 @@ def _tower(config: Fields, name: str, text_hidden: int) -> int:
     tower = Fields(
         {key.removeprefix("vt_"): value for key, value in config.section(name).items()}, name
     )
+    if str(tower.get("model_type")).startswith(_WITHOUT_LAYERS):
+        return _embedder(tower, text_hidden)
     hidden = tower.optional("embed_dim") or tower.hidden
     layers = tower.optional("depth") or tower.optional("encoder_layers") or tower.layers
     layers += tower.optional("num_global_layers")
@@ -32,10 +35,17 @@ def _tower(config: Fields, name: str, text_hidden: int) -> int:
     return layers * _layer(config, tower, hidden) + ends
 
 
+def _embedder(tower: Fields, text_hidden: int) -> int:
+    """A tower that only projects patches or samples into the text model."""
+    patch_elements = 3 * tower.optional("model_patch_size") ** 2
+    positions = 2 * tower.optional("mm_posemb_size")
+    return tower.size("output_proj_dims") * (patch_elements + positions + text_hidden)
+
+
 def _layer(config: Fields, tower: Fields, hidden: int) -> int:
     if width := tower.optional("intermediate_size"):
         gated = str(tower.get("model_type") or config.get("model_type")).startswith(_GATED)
-        return hidden * (4 * hidden + (3 if gated else 2) * width)
+        return hidden * (4 * tower.size("qkv_hidden_size", hidden) + (3 if gated else 2) * width)
     conformer = tower.get("conv_kernel_size")
     return hidden**2 * (_CONFORMER_SQUARES if conformer else _TRANSFORMER_SQUARES)
 
@@ -53,6 +63,8 @@ def _projector(config: Fields, tower: Fields, hidden: int, text_hidden: int) -> 
     merged = 4 * hidden  # two by two patches make a token
     if width := config.optional("alignment_intermediate_size"):
         return width * (merged + text_hidden // 2)
+    if width := tower.optional("projection_intermediate_size"):
+        return text_hidden * (merged + text_hidden + 3 * width)
     if tower.get("spatial_merge_size") or tower.get("merge_kernel_size"):
         return (1 + len(tower.items("deepstack_visual_indexes"))) * merged * (merged + text_hidden)
     if str(config.get("model_type")).startswith("gemma"):
