@@ -94,8 +94,9 @@ def _lockstep_share(replica: Replica, lengths: Lengths) -> float:
     # With a draft, replies of one length still take different numbers of steps.
     variance = lengths.variance + replica.xp.where(replica.accept_length > 1, _DRAFT_VARIANCE, 0)
     step_variance = variance * num_decode_steps(replica, lengths) ** 2
+    # Requests stay together only while they end in the same step.
     by_chance = (lengths.output / coeff.bunch_tokens) ** 2
-    return 1 / (1 + by_chance + step_variance / coeff.drift_steps**2)
+    return 1 / (1 + by_chance + step_variance)
 
 
 def _burst_size(replica: Replica, lengths: Lengths, batch_size: float) -> float:
@@ -103,6 +104,8 @@ def _burst_size(replica: Replica, lengths: Lengths, batch_size: float) -> float:
     xp = replica.xp
     burst_tokens = replica.coefficients.bunch_steps * replica.limits.token_budget
     largest = xp.min(batch_size, xp.max(burst_tokens / lengths.prefill, 1))
+    # In a mixed batch the first of a burst get ahead while the rest are prefilled, which parts them.
+    largest = xp.where(replica.limits.mixed_batch, largest, batch_size)
     return 1 + (largest - 1) * _lockstep_share(replica, lengths)
 
 

@@ -5,8 +5,7 @@ from typing import NamedTuple
 from tokroof.core.arithmetic import TINY, Arithmetic
 from tokroof.core.specs.load import Load
 
-_NORMAL_MAX_SCALE = 1.85  # the largest of n normal draws is about sqrt(1.85 ln n) - 0.5
-_NORMAL_MAX_SHIFT = 0.5
+_NORMAL_MAX_SHIFT = 0.45  # the largest of n normal draws is about this much below sqrt(2 ln n)
 
 
 class Lengths(NamedTuple):
@@ -52,8 +51,8 @@ class Lengths(NamedTuple):
         half_width: float = (3 * self.variance) ** 0.5
         uniform = 1 + half_width * (count - 1) / (count + 1)
         log_variance = xp.log(1 + self.variance)
-        deviations = (_NORMAL_MAX_SCALE * xp.log(count)) ** 0.5 - _NORMAL_MAX_SHIFT
-        lognormal = xp.exp(xp.max(deviations, 0) * log_variance**0.5) - self.variance / count
+        deviations = (2 * xp.log(count)) ** 0.5 - _NORMAL_MAX_SHIFT
+        lognormal = xp.exp(deviations * log_variance**0.5 - log_variance / 2)
         return xp.where(self.is_lognormal, xp.max(lognormal, 1), uniform)
 
     def mean_inverse(self, xp: Arithmetic) -> float:

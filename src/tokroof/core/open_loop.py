@@ -29,7 +29,8 @@ _QUEUE_RUN_REQUESTS = 10_000  # and the queue that chance builds, over this many
 _MAX_UTILISATION = 1 - 1e-6
 _LUMPINESS = 2  # of long prefills among decode steps; chosen to match the simulator
 _BISECTIONS = 3
-_CHAIN_ROUNDS = 3
+_CHAIN_ROUNDS = 4
+_RUN_END_EXPONENT = 1.75  # fits the exact overlap of equal stays that start at random in a run
 
 # A search over rates or replicas asks for many of the same steps. Arrays can't be remembered.
 _remembered_decode_step = functools.lru_cache(maxsize=512)(decode_step)
@@ -63,7 +64,9 @@ def serve_open(
     return Served(
         ttft_s=ttft_s,
         median_ttft_s=ttft_s,
-        tpot_s=time_per_token_s(replica, lengths, reply_s, loop.lone_step_s),
+        tpot_s=time_per_token_s(
+            replica, lengths, reply_s + loop.short_reply_excess_s(pace, reply_s), loop.lone_step_s
+        ),
         output_tok_s=xp.min(requests_per_s, loop.max_rate) * lengths.output,
         running=running,
         queued=xp.min(rate, loop.max_rate) * queue_s,
@@ -115,31 +118,29 @@ class _OpenLoop:
         self.utilisation = self.xp.min(rate / self.max_rate, _MAX_UTILISATION)
 
     @functools.cached_property
-    def _prompts_per_chained_step(self) -> float:
+    def _arrivals_in_prefill_step(self) -> float:
         """Where prefills run first, each step takes the prompts that arrived during the last."""
         xp, lengths = self.xp, self.lengths
-        prompts = 1.0
+        prompts, arrivals = 1.0, 0.0
         for _ in range(_CHAIN_ROUNDS):
             chunk = prefill_chunk(
                 self.replica, lengths, batch_size=0, waiting_tokens=prompts * lengths.prefill
             )
             step_s = self._prefill_step(self.replica, lengths, chunk, 0).seconds
-            prompts = together(xp, xp.min(self.rate, self.max_rate) * step_s)
-        return prompts
+            arrivals = xp.min(self.rate, self.max_rate) * step_s
+            prompts = xp.exp(-arrivals) + arrivals
+        return arrivals
 
     def _prompts_per_step(self, batch_size: float, decode_step_s: float) -> float:
         """The prompts that start together, in a step that has any."""
-        xp = self.xp
-        per_decode_step = batch_size / (self.decode_steps + 1)
-        evenly = xp.max(per_decode_step, 1)
+        xp, mixed_batch = self.xp, self.replica.limits.mixed_batch
+        evenly = xp.max(batch_size / (self.decode_steps + 1), 1)
         at_random = together(xp, xp.max(batch_size - 1, 0) / (self.decode_steps + 1))
-        if xp.any(1 - self.replica.limits.mixed_batch):
-            after_decode = together(xp, xp.min(self.rate, self.max_rate) * decode_step_s)
-            chained = self._prompts_per_chained_step
-            first_share = xp.min(after_decode / xp.max(per_decode_step, TINY), 1)
-            first_share = xp.min(first_share, 1 / chained**2)
-            unmixed = first_share * after_decode + (1 - first_share) * chained
-            at_random = xp.where(self.replica.limits.mixed_batch, at_random, unmixed)
+        if xp.any(1 - mixed_batch):
+            # A chain of prefill steps follows a decode step, until nothing arrives during one.
+            first_step = together(xp, xp.min(self.rate, self.max_rate) * decode_step_s)
+            arrivals = self._arrivals_in_prefill_step
+            at_random = xp.where(mixed_batch, at_random, first_step * xp.exp(-arrivals) + arrivals)
         return xp.where(self.is_poisson, at_random, evenly)
 
     def longest_reply_s(self, prefill_s: float) -> float:
@@ -173,7 +174,9 @@ class _OpenLoop:
 
         # Others' prefill steps, for each of the request's own decode steps.
         even_extra = xp.where(self.is_poisson, 0, xp.min(batch_size - 1, 0.5))
-        arrivals_in_reply = batch_size - 1 + even_extra
+        # In a run that is short beside a reply, only half of the batch arrives after a request.
+        later_share = 1 - xp.min(batch_size / self.requests, 1) ** _RUN_END_EXPONENT / 2
+        arrivals_in_reply = (batch_size - 1 + even_extra) * later_share
         prefills_per_step = arrivals_in_reply * steps_per_prefill / steps
         # In a mixed batch, a short reply can end in the middle of a run of long prefills.
         lumpiness = 1 + _LUMPINESS * prefills_per_step * xp.max(steps_per_prefill - 1, 0) / steps
@@ -194,15 +197,19 @@ class _OpenLoop:
         def excess(guess: float) -> float:
             return self._batch_found(self.pace(guess)) / guess - 1
 
-        return _root(self.xp, excess, low=1, high=self.max_running)
+        # Past its largest CUDA graph a step is far slower, so a larger batch can sustain itself
+        # too. A server that starts empty settles at the smaller one, if there is one.
+        xp, max_graph_seqs = self.xp, self.replica.limits.max_graph_seqs
+        middle = xp.where(max_graph_seqs > 1, max_graph_seqs, self.max_running)
+        middle = xp.min(middle, self.max_running)
+        is_below = excess(middle) < 0
+        low, high = xp.where(is_below, 1, middle), xp.where(is_below, middle, self.max_running)
+        return _root(xp, excess, low=low, high=high)
 
     def _batch_found(self, pace: _Pace) -> float:
         """The batch that an arrival finds, itself included, by Little's law."""
         xp = self.xp
-        # Prompts that arrive while a request waits or prefills are in its batch too.
-        prefill_s = pace.steps_per_prefill * pace.prefill.seconds
-        before_reply_s = self.is_poisson * prefill_s * (1 + xp.min(self.rate * prefill_s, 1))
-        stay_s = self.decode_steps * pace.mean_step_s + before_reply_s
+        stay_s = self.decode_steps * pace.mean_step_s + self._before_reply_s(pace)
         mean_batch = self.mean_in_flight(stay_s)
 
         # A random arrival adds itself to the mean batch, unless that is full.
@@ -213,6 +220,23 @@ class _OpenLoop:
         even_extra = fraction * (1 - fraction) / xp.max(mean_batch, TINY)
         return xp.max(mean_batch + xp.where(self.is_poisson, poisson_extra, even_extra), 1)
 
+    def _before_reply_s(self, pace: _Pace) -> float:
+        """The time that a request waits or prefills. What arrives meanwhile joins its batch."""
+        prefill_s = pace.steps_per_prefill * pace.prefill.seconds
+        waiting = self._prefill_share(pace) * (1 + self.lengths.variance)
+        return self.is_poisson * prefill_s * (1 + waiting)
+
+    def short_reply_excess_s(self, pace: _Pace, reply_s: float) -> float:
+        """Where decodes stall, those prefills delay a reply of any length by the same time.
+
+        That raises the mean of the requests' TPOTs more than it raises their total time.
+        """
+        before_s = self._before_reply_s(pace)
+        stalled_s = self.xp.max(reply_s - self.decode_steps * pace.decode_step_s, 0)
+        at_start_s = stalled_s * before_s / (before_s + reply_s + TINY)
+        excess_s = at_start_s * (self.lengths.mean_inverse(self.xp) - 1)
+        return self.xp.where(self.replica.limits.mixed_batch, 0, excess_s)
+
     def wait_for_step_s(self, pace: _Pace, prefill_s: float) -> float:
         """The wait for the step in progress, and for those that are already scheduled."""
         xp, prefill_share = self.xp, self._prefill_share(pace)
@@ -222,19 +246,23 @@ class _OpenLoop:
         )
         scheduled_s = self.replica.coefficients.lag_steps * pace.mean_step_s
         is_prefilling = self.is_poisson * prefill_share  # even arrivals miss each other's prefills
-        wait_s = is_decoding * (step_s / 2 + scheduled_s) + is_prefilling * prefill_s / 2
+        wait_s = is_decoding * (step_s / 2 + scheduled_s) + is_prefilling * self._residual_s(
+            prefill_s
+        )
         return xp.where(self.max_running > 1, wait_s, 0)
 
     def wait_for_prefills_s(self, pace: _Pace, prefill_s: float) -> float:
-        """The wait for the prompts that arrived earlier, as in an M/D/1 queue."""
+        """The wait for the prompts that arrived earlier, as in an M/G/1 queue."""
         xp = self.xp
         busy = self.is_poisson * xp.min(self._prefill_share(pace), self.utilisation)
         # A step with room to spare takes the waiting prompts together, so less of a queue forms.
         blocking = busy * xp.max(pace.budget_share, self.utilisation)
-        return xp.where(self.max_running > 1, busy**2 * prefill_s / (2 * (1 - blocking)), 0)
+        return xp.where(
+            self.max_running > 1, busy**2 * self._residual_s(prefill_s) / (1 - blocking), 0
+        )
 
     def wait_for_slot_s(self, pace: _Pace, running_s: float) -> float:
-        """The wait for room in the batch, as in an M/D/c queue."""
+        """The wait for room in the batch, as in an M/G/c queue."""
         xp, utilisation = self.xp, self.utilisation
         # A batch that slows as it grows swings more in size, as if it had fewer slots.
         slots = 1 + (self.max_running - 1) * xp.min(self.lone_step_s / pace.mean_step_s, 1)
@@ -243,7 +271,7 @@ class _OpenLoop:
         waiting_chance = self.is_poisson * _chance_all_busy(occupancy, slots)
         # A run that is no longer than the batch limit never fills it.
         waiting_chance = waiting_chance * xp.max(1 - self.max_running / self.requests, 0)
-        return waiting_chance / (2 * self.max_rate * (1 - utilisation))
+        return waiting_chance * self._residual_s(1 / self.max_rate) / (1 - utilisation)
 
     def longest_chance_wait_s(self) -> float:
         """In a run of N requests, chance alone queues about half of the square root of N."""
@@ -257,6 +285,10 @@ class _OpenLoop:
         after_first_batch = xp.max(self.requests - self.max_running, 0)
         requests = xp.where(self.requests >= ENDLESS, QUEUE_RUN_S * self.rate, after_first_batch)
         return requests * xp.max(1 / self.max_rate - 1 / self.rate, 0)
+
+    def _residual_s(self, mean_s: float) -> float:
+        """What is left of the work that a random arrival meets. It meets long work more often."""
+        return mean_s * (1 + self.lengths.variance) / 2
 
     def _prefill_share(self, pace: _Pace) -> float:
         """The share of the time that goes to steps with a prefill."""

@@ -113,8 +113,7 @@ def routed_experts(gpu: Gpu, batch: Batch) -> OpTime | None:
     xp, work, coeff, tokens = gpu.xp, gpu.work, gpu.coefficients, batch.num_tokens
     if not xp.any(work.num_expert_layers):
         return None
-    miss_chance = 1 - work.experts_per_token / work.num_experts
-    num_hit = work.num_experts * (1 - miss_chance**tokens**coeff.routing_exponent)
+    num_hit = _experts_hit(gpu, tokens)
     routed_tokens = tokens * work.experts_per_token
 
     busiest_gpu = 1 + coeff.expert_imbalance * ((work.ep - 1) / num_hit) ** 0.5
@@ -133,6 +132,18 @@ def routed_experts(gpu: Gpu, batch: Batch) -> OpTime | None:
     compute_s = slowdown * work.expert_flops * _faster_kernel_s(gpu, batch, tiled_s, vector_s)
     seconds = soft_max(read_s, compute_s, coeff.knee)
     return OpTime(EXPERTS, size, routed_tokens * work.expert_flops, seconds, read_s, compute_s)
+
+
+def _experts_hit(gpu: Gpu, tokens: float) -> float:
+    """Some experts are far more popular than others, so the last few are hit only by large steps.
+
+    With popularity from a gamma distribution, the chance of a miss falls as a power of the tokens.
+    """
+    work, coeff = gpu.work, gpu.coefficients
+    hit_chance = work.experts_per_token / work.num_experts
+    later_picks = (tokens**coeff.routing_exponent - 1) * hit_chance
+    missed_later: float = (1 + coeff.routing_skew * later_picks) ** (-1 / coeff.routing_skew)
+    return work.num_experts * (1 - (1 - hit_chance) * missed_later)
 
 
 def output_head(gpu: Gpu, batch: Batch) -> OpTime:

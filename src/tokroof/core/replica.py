@@ -114,5 +114,7 @@ class Gpu:
         # The host's time for launching them, in a step that has no CUDA graph.
         expert_launch_s = coeff.expert_launch_s + work.num_experts * coeff.expert_loop_s
         self.launch_s = work.num_layers * coeff.launch_s + work.num_expert_layers * expert_launch_s
+        # Piecewise graphs hold all but attention.
+        self.piecewise_launch_s = work.num_layers * coeff.launch_s * coeff.piecewise_share
         # A recurrent layer's prefill takes many small kernels, which no graph holds.
         self.scan_launch_s = work.num_recurrent_layers * coeff.mixer_launch_s

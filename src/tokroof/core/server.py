@@ -117,6 +117,7 @@ def _replica(
 ) -> Replica:
     engine, layout, speculation = deployment.engine, deployment.layout, deployment.speculation
     has_graphs = not deployment.setup.eager
+    graph_tokens = engine.graph_tokens(deployment.device, speculates=bool(draft), pp=layout.pp)
     # A server's pipeline has a step in flight on every stage.
     steps_in_flight = layout.pp if deployment.coefficients.pipeline_overlap else 1
     limits = Limits(
@@ -128,7 +129,7 @@ def _replica(
         max_graph_seqs=engine.tier(deployment.device).max_graph_seqs(layout.tp)
         if has_graphs
         else 0,
-        max_graph_tokens=engine.max_graph_tokens if has_graphs else 0,
+        max_graph_tokens=graph_tokens if has_graphs else 0,
         max_vector_tokens=engine.max_vector_tokens,
     )
     return Replica(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tokroof.core.arithmetic import soft_max
 from tokroof.core.offload import split_with_cpu
 from tokroof.core.ops import OPERATIONS, Batch, Limit, OpTime
-from tokroof.core.replica import Replica
+from tokroof.core.replica import Gpu, Replica
 
 _HOST_KNEE = 4  # the host's launches and the GPU's work overlap almost fully
 
@@ -44,32 +44,25 @@ def step(
 
     The prompt tokens lie evenly between two positions of their sequences.
     """
-    xp, coeff, limits = replica.xp, replica.coefficients, replica.limits
+    xp, coeff = replica.xp, replica.coefficients
     batch = _micro_batch(
         replica, num_decodes, context_len, num_prefill_tokens, prefill_start, prefill_end
     )
 
     # The stages run one after another, and so do the operations of each.
     ops: list[OpTime] = []
-    ops_s = kernels_s = launch_s = scan_launch_s = num_layers = 0.0
+    ops_s = kernels_s = launch_s = num_layers = 0.0
     for gpu in replica.gpus:
         stage_ops = [op for operation in OPERATIONS if (op := operation(gpu, batch))]
         ops += split_with_cpu(gpu, gpu.offload, batch, stage_ops) if gpu.offload else stage_ops
         kernels_s = kernels_s + gpu.kernels_s
-        launch_s = launch_s + gpu.launch_s
-        scan_launch_s = scan_launch_s + gpu.scan_launch_s
+        launch_s = launch_s + _launch_s(gpu, batch)
         num_layers = num_layers + gpu.work.num_layers
     for op in ops:
         ops_s = ops_s + op.seconds
 
-    # Meanwhile the host streams the replies, and launches each kernel that is in no CUDA graph.
-    launched_share = xp.where(
-        num_prefill_tokens > 0,
-        xp.where(batch.num_tokens <= limits.max_graph_tokens, coeff.piecewise_share, 1),
-        batch.num_decodes > limits.max_graph_seqs,
-    )
+    # Meanwhile the host launches the kernels, prepares the next step and streams the replies.
     num_launchers = xp.where(coeff.pipeline_overlap > 0, replica.pp, 1)
-    launch_s = launched_share * launch_s + (num_prefill_tokens > 0) * scan_launch_s
     host_s = launch_s / num_launchers + coeff.host_step_s + num_decodes * coeff.host_sequence_s
 
     # Between steps, the GPU waits while the host samples and schedules.
@@ -88,6 +81,15 @@ def step(
         ops.append(OpTime("draft", 0, 0, draft_s, 0, 0, Limit.DRAFT, replica.num_draft_tokens))
         seconds = seconds + draft_s
     return Step(seconds, ops)
+
+
+def _launch_s(gpu: Gpu, batch: Batch) -> float:
+    """The host's time for launching the kernels that are in no CUDA graph."""
+    xp, limits = gpu.xp, gpu.limits
+    is_piecewise = batch.num_tokens <= limits.max_graph_tokens
+    prefill_s = xp.where(is_piecewise, gpu.piecewise_launch_s, gpu.launch_s) + gpu.scan_launch_s
+    decode_s = xp.where(batch.num_decodes <= limits.max_graph_seqs, 0, gpu.launch_s)
+    return xp.where(batch.num_prefill_tokens > 0, prefill_s, decode_s)
 
 
 def _micro_batch(

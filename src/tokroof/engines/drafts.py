@@ -45,10 +45,10 @@ def choose_draft(
 
     method = asked.lower()
     if method == HEADS:
-        method = MTP if getattr(model, "mtp_layers", 1) else EAGLE3
+        method = MTP if model.mtp_layers else EAGLE3
     if method == EAGLE3:
         return Draft(EAGLE3, _eagle3(model), weights=local_weights or "bf16", tp=tp)
-    if not getattr(model, "mtp_layers", 1):
+    if not model.mtp_layers:
         remarks.warnings.append(
             f"{model.name}'s config declares no MTP layer; this assumes that its checkpoint has one."
         )

@@ -48,6 +48,10 @@ class Rules(EngineRules):
         "verified_tokens": "--speculative-num-draft-tokens",
     }
 
+    def graph_tokens(self, device: Device, *, speculates: bool, pp: int) -> int:
+        has_graphs = device.vendor == "NVIDIA" and not speculates and pp == 1
+        return self.max_graph_tokens if has_graphs else 0
+
     def default_memory_fraction(
         self, device: Device, footprint: Footprint, *, token_budget: int, tp: int, pp: int
     ) -> float:

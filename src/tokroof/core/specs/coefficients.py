@@ -29,6 +29,7 @@ class Coefficients:
     expert_tile_tokens: float
     narrow_columns: float
     routing_exponent: float
+    routing_skew: float
     expert_imbalance: float
     cache_bandwidth_share: float
     cache_streams: float
@@ -62,7 +63,6 @@ class Coefficients:
     lag_steps: float
     bunch_tokens: float
     bunch_steps: float
-    drift_steps: float
     reserve_share: float
     recompute_share: float
     ramp_share: float

@@ -79,6 +79,10 @@ class Engine:
         gib = (device.usable_bytes or 0) / GIB
         return next(tier for tier in reversed(self.tiers) if gib >= tier.from_gib)
 
+    def graph_tokens(self, device: Device, *, speculates: bool, pp: int) -> int:
+        """The largest step with a prefill that has a CUDA graph."""
+        return self.max_graph_tokens
+
     def unchunked_budget(self, default: int, prompt_tokens: int, max_context: int) -> int:
         """The default token budget where a step must hold a whole prompt."""
         return max(default, prompt_tokens)
