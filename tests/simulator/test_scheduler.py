@@ -40,6 +40,18 @@ class PlainServer:
         final = sum(self.size(seq.total) for seq in requests)
         return len(requests) < 2 or now + reserve * (final - now) <= self.replica.kv_cache_bytes
 
+    def budget(self):
+        limits, decodes = self.replica.limits, sum(seq.decodes for seq in self.running)
+        taken = decodes * (1 + int(self.replica.num_draft_tokens)) if limits.mixed_batch else 0
+        return max(limits.token_budget - taken, 0)
+
+    def next_step_fits(self):
+        lengths = [
+            seq.length if seq.decodes else min(seq.length, seq.computed + self.budget())
+            for seq in self.running
+        ]
+        return len(lengths) < 2 or sum(map(self.size, lengths)) <= self.replica.kv_cache_bytes
+
     def receive(self, seq, now):
         self.waiting.append(seq)
         if self.batch:  # `steps` counts the one under way
@@ -64,13 +76,13 @@ class PlainServer:
         while True:
             ended += [seq for seq in self.running if seq.length >= seq.total]
             self.running = [seq for seq in self.running if seq.length < seq.total]
-            while not self.has_room(self.running, 0):
+            while not self.next_step_fits():
                 seq = self.running.pop()
                 seq.decodes, seq.computed, seq.length = False, seq.cached, int(seq.length)
                 self.waiting.insert(0, seq)
                 self.preemptions += 1
             chunks = self.chunks()
-            if chunks or all(seq.decodes for seq in self.running):
+            if chunks or all(seq.decodes or seq.computed < seq.length for seq in self.running):
                 break
             self.first_tokens(now)
         mixed_batch = self.replica.limits.mixed_batch and not self.config.in_process_batch
@@ -81,10 +93,7 @@ class PlainServer:
         return ended
 
     def chunks(self):
-        limits = self.replica.limits
-        budget = limits.token_budget
-        if limits.mixed_batch:
-            budget -= sum(seq.decodes for seq in self.running)
+        limits, budget = self.replica.limits, self.budget()
         chunks = []
         for seq in [seq for seq in self.running if not seq.decodes] + self.waiting:
             left = seq.length - seq.computed
@@ -201,7 +210,8 @@ def test_jumping_over_steps_changes_no_request_time(seed, monkeypatch):
     rng = random.Random(seed)
     lag = rng.choice([0, 0.3, 1, 2.4])
     replica = toy_server(rng, lag_steps=lag)
-    replica = dataclasses.replace(replica, accept_length=rng.choice([1, 1, 2.75]))
+    if rng.choice([False, False, True]):
+        replica = dataclasses.replace(replica, num_draft_tokens=3, accept_length=2.75)
     kind = rng.choice(["rate", "rate", "users", "batch"])
     requests = toy_requests(rng, {"users": rng.randint(1, 12), "batch": 40}.get(kind))
     config = SchedulerConfig(

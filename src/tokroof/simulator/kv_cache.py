@@ -34,6 +34,12 @@ class KVCache:
         self.used_bytes, self.final_bytes = used_bytes, final_bytes
         return True
 
+    def fits_up_to(self, sequence: Sequence, length: int) -> bool:
+        """Whether the cache is big enough while it holds only this much of a sequence's prompt."""
+        request_bytes, padding = self.layout.request_bytes, self.padding_tokens
+        rest_bytes = request_bytes(sequence.num_tokens + padding) - request_bytes(length + padding)
+        return self.used_bytes - rest_bytes <= self.capacity_bytes
+
     def free(self, sequence: Sequence, length: float) -> None:
         """Give back the cache of a sequence that has reached this length."""
         request_bytes, padding = self.layout.request_bytes, self.padding_tokens

@@ -35,6 +35,7 @@ class Scheduler:
     def __init__(self, replica: Replica, step_times: StepTimes, config: SchedulerConfig) -> None:
         self.limits = replica.limits
         self.accept_length = replica.accept_length
+        self.tokens_per_decode = 1 + int(replica.num_draft_tokens)  # of the token budget
         self.lag_steps = replica.coefficients.lag_steps
         self.in_process_batch = config.in_process_batch
         self.step_times = step_times
@@ -104,9 +105,7 @@ class Scheduler:
             self._start_decoding(finished)
 
         kv_cache = self.kv_cache
-        while (
-            kv_cache.used_bytes > kv_cache.capacity_bytes and self.decoding and self.num_running > 1
-        ):
+        while kv_cache.used_bytes > kv_cache.capacity_bytes and self._must_preempt():
             self._preempt()
 
         took_prompts = (self.waiting or self.chunked) and self._schedule_prefill()
@@ -129,13 +128,17 @@ class Scheduler:
         steps_done = self.num_steps * (now_s - self.run_start_s) / (run_s or 1)
         return self.kv_cache.used_bytes + self.kv_cache.growth_bytes * steps_done
 
+    def _prefill_budget(self) -> int:
+        """The tokens that the next step has for prompts, after its decodes and their drafts."""
+        token_budget = int(self.limits.token_budget)
+        if self.limits.mixed_batch:
+            token_budget -= len(self.decoding) * self.tokens_per_decode
+        return token_budget
+
     def _schedule_prefill(self) -> bool:
         """Begin a run that fills the token budget with prompts. False if it can take none."""
         limits, waiting = self.limits, self.waiting
-        token_budget = int(limits.token_budget)
-        if limits.mixed_batch:
-            token_budget -= len(self.decoding)
-
+        token_budget = self._prefill_budget()
         num_tokens = num_prompts = 0
         position_sum = 0.0
         while (room := token_budget - num_tokens) > 0:
@@ -268,6 +271,19 @@ class Scheduler:
             if sequence and sequence.finishes_at == due_at:
                 self._stop_decoding(sequence)
                 finished.append(sequence)
+
+    def _must_preempt(self) -> bool:
+        """Whether an overbooked cache has no room for the next step.
+
+        A prompt books its whole length when it is admitted, but takes its blocks a chunk at a time.
+        So its prefill goes on while the next chunk fits, and a reply that ends may yet save it.
+        """
+        if not self.decoding or self.num_running == 1:
+            return False
+        if not (sequence := self.chunked):
+            return True
+        chunk_end = sequence.num_computed_tokens + max(self._prefill_budget(), 0)
+        return not self.kv_cache.fits_up_to(sequence, min(chunk_end, sequence.num_tokens))
 
     def _preempt(self) -> None:
         """The last sequence admitted loses its cache, and goes to the head of the queue."""
