@@ -1,6 +1,7 @@
 """Real llama.cpp and Ollama servers on loopback, from scripts/install_engines.sh.
 
-They check protocols and counts. These CPU builds say nothing about speed.
+They check protocols and counts. These CPU builds say nothing about speed. vLLM, from
+scripts/install_vllm.sh, serves nothing here: the tests run only its scheduler.
 """
 
 import contextlib
@@ -112,6 +113,31 @@ def serving_llama(log_path=None):
     flags = f"--host 127.0.0.1 --port {port} -c 4096 -np 4 -t 1 --metrics --offline --cache-ram 0"
     command = [program, "-m", q8_gguf(), "--alias", SMOL_ALIAS, *flags.split()]
     return serving(command, port, log_path=log_path)
+
+
+@pytest.fixture(scope="session")
+def run_with_vllm():
+    """Run a script with the Python that has vLLM, offline and on one thread."""
+    prefix = TOOLS / "vllm"
+    if not (prefix / ".installed").exists():
+        pytest.skip("vLLM is not installed; run scripts/install_vllm.sh")
+    env = os.environ | {
+        "HF_HUB_OFFLINE": "1",
+        "OMP_NUM_THREADS": "1",
+        "PYTHONDONTWRITEBYTECODE": "",  # the install compiles nothing, so the first run does
+        "PYTHONPATH": "",
+        "VLLM_CACHE_ROOT": str(prefix / "cache"),
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_TARGET_DEVICE": "cpu",
+    }
+
+    def run(script, *arguments):
+        command = [prefix / "bin" / "python", script, *arguments]
+        done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
+        assert done.returncode == 0, done.stderr[-3000:]
+
+    return run
 
 
 @pytest.fixture(scope="session")
