@@ -63,8 +63,10 @@ def prefill_chunk(
     """The prompt tokens that one step takes, when this many are waiting."""
     xp, limits, prefill = replica.xp, replica.limits, lengths.prefill
     # Decodes come first, but in the long run prompts must get their share of the tokens.
-    fair_share = limits.token_budget * prefill / (prefill + lengths.output)
-    beside_decodes = xp.max(limits.token_budget - batch_size + 1, fair_share)
+    decode_tokens = 1 + replica.num_draft_tokens
+    reply_tokens = lengths.output * decode_tokens / replica.accept_length
+    fair_share = limits.token_budget * prefill / (prefill + reply_tokens)
+    beside_decodes = xp.max(limits.token_budget - (batch_size - 1) * decode_tokens, fair_share)
     room = xp.where(limits.mixed_batch, beside_decodes, limits.token_budget)
     whole_prompts = xp.max(xp.floor(room / prefill), 1) * prefill
     room = xp.where(limits.chunked_prefill, room, whole_prompts)

@@ -94,10 +94,8 @@ class Gpu:
 
         self.cache_bytes_s = peaks.bandwidth_bytes_s * coeff.cache_bandwidth_share
         # The query heads of one KV head are padded to a tile, so a large group wastes less.
-        xp = self.xp
-        tile_fill = xp.min(
-            xp.max(work.attention.query_group / coeff.padded_group, 1), _MAX_TILE_FILL
-        )
+        xp, queries = self.xp, work.attention.query_group * (1 + replica.num_draft_tokens)
+        tile_fill = xp.min(xp.max(queries / coeff.padded_group, 1), _MAX_TILE_FILL)
         self.decode_attention_flops = (
             peaks.half_flops
             * peaks.attention_speedup

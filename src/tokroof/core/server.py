@@ -8,7 +8,7 @@ from tokroof.core.kv_cache import kv_layout
 from tokroof.core.memory import Memory, footprint
 from tokroof.core.replica import Limits, Replica, StageWork
 from tokroof.core.specs.deployment import Deployment, Stage
-from tokroof.core.specs.engine import Engine
+from tokroof.core.specs.engine import Engine, Graphs
 from tokroof.core.specs.formats import CacheFormat
 from tokroof.core.specs.load import Load
 from tokroof.core.specs.model import Model, WeightBytes
@@ -116,8 +116,16 @@ def _replica(
     kv_cache_bytes: float,
 ) -> Replica:
     engine, layout, speculation = deployment.engine, deployment.layout, deployment.speculation
-    has_graphs = not deployment.setup.eager
-    graph_tokens = engine.graph_tokens(deployment.device, speculates=bool(draft), pp=layout.pp)
+    draft_tokens = speculation.tokens if speculation else 0
+    graphs = Graphs(0, 0)
+    if not deployment.setup.eager:
+        graphs = engine.graphs(
+            deployment.device,
+            tp=layout.tp,
+            pp=layout.pp,
+            max_seqs=max_seqs,
+            draft_tokens=draft_tokens,
+        )
     # A server's pipeline has a step in flight on every stage.
     steps_in_flight = layout.pp if deployment.coefficients.pipeline_overlap else 1
     limits = Limits(
@@ -126,10 +134,8 @@ def _replica(
         mixed_batch=engine.mixed_batch or is_long_context,
         chunked_prefill=engine.chunked_prefill or is_long_context,
         in_process_batch=engine.in_process_batch,
-        max_graph_seqs=engine.tier(deployment.device).max_graph_seqs(layout.tp)
-        if has_graphs
-        else 0,
-        max_graph_tokens=graph_tokens if has_graphs else 0,
+        max_graph_seqs=graphs.decode_seqs,
+        max_graph_tokens=graphs.prefill_tokens,
         max_vector_tokens=engine.max_vector_tokens,
     )
     return Replica(
@@ -142,7 +148,7 @@ def _replica(
         kv_cache_bytes=kv_cache_bytes,
         coefficients=deployment.coefficients,
         draft=draft,
-        num_draft_tokens=speculation.tokens if speculation else 0,
+        num_draft_tokens=draft_tokens,
         accept_length=speculation.accept_length if speculation else 1,
     )
 

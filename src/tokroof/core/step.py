@@ -48,39 +48,66 @@ def step(
     batch = _micro_batch(
         replica, num_decodes, context_len, num_prefill_tokens, prefill_start, prefill_end
     )
-
-    # The stages run one after another, and so do the operations of each.
-    ops: list[OpTime] = []
-    ops_s = kernels_s = launch_s = num_layers = 0.0
-    for gpu in replica.gpus:
-        stage_ops = [op for operation in OPERATIONS if (op := operation(gpu, batch))]
-        ops += split_with_cpu(gpu, gpu.offload, batch, stage_ops) if gpu.offload else stage_ops
-        kernels_s = kernels_s + gpu.kernels_s
-        launch_s = launch_s + _launch_s(gpu, batch)
-        num_layers = num_layers + gpu.work.num_layers
-    for op in ops:
-        ops_s = ops_s + op.seconds
+    ops, kernels_s, launch_s, num_layers = _forward(replica, batch)
+    if replica.draft:
+        ops.append(_draft(replica, replica.draft, batch))
+    ops_s = _total_s(ops)
 
     # Meanwhile the host launches the kernels, prepares the next step and streams the replies.
     num_launchers = xp.where(coeff.pipeline_overlap > 0, replica.pp, 1)
     host_s = launch_s / num_launchers + coeff.host_step_s + num_decodes * coeff.host_sequence_s
 
     # Between steps, the GPU waits while the host samples and schedules.
-    between_s = coeff.step_s + batch.num_logits * coeff.sequence_s
+    between_s = coeff.step_s + (batch.num_decodes + batch.num_prefills) * coeff.sequence_s
     seconds = soft_max(ops_s + kernels_s, host_s, _HOST_KNEE) + between_s
-    overhead_s = seconds - ops_s
-    ops.append(OpTime("overheads", 0, 0, overhead_s, 0, kernels_s, Limit.OVERHEAD, num_layers))
-
-    if draft := replica.draft:
-        # The draft's first step also takes the prompt tokens, to fill its own cache.
-        first = step(
-            draft, num_decodes, context_len, num_prefill_tokens, prefill_start, prefill_end
-        )
-        later_steps = xp.where(num_decodes > 0, replica.num_draft_tokens - 1, 0)
-        draft_s = first.seconds + later_steps * step(draft, num_decodes, context_len).seconds
-        ops.append(OpTime("draft", 0, 0, draft_s, 0, 0, Limit.DRAFT, replica.num_draft_tokens))
-        seconds = seconds + draft_s
+    ops.append(OpTime("overheads", 0, 0, seconds - ops_s, 0, kernels_s, Limit.OVERHEAD, num_layers))
     return Step(seconds, ops)
+
+
+def _forward(replica: Replica, batch: Batch) -> tuple[list[OpTime], float, float, float]:
+    """A forward pass's operations, its kernels' fixed time, their launch time, and its layers.
+
+    The stages run one after another, and so do the operations of each.
+    """
+    ops: list[OpTime] = []
+    kernels_s = launch_s = num_layers = 0.0
+    for gpu in replica.gpus:
+        stage_ops = [op for operation in OPERATIONS if (op := operation(gpu, batch))]
+        ops += split_with_cpu(gpu, gpu.offload, batch, stage_ops) if gpu.offload else stage_ops
+        kernels_s = kernels_s + gpu.kernels_s
+        launch_s = launch_s + _launch_s(gpu, batch)
+        num_layers = num_layers + gpu.work.num_layers
+    return ops, kernels_s, launch_s, num_layers
+
+
+def _total_s(ops: list[OpTime]) -> float:
+    seconds = 0.0
+    for op in ops:
+        seconds = seconds + op.seconds
+    return seconds
+
+
+def _draft(replica: Replica, draft: Replica, batch: Batch) -> OpTime:
+    """The draft's passes, which run within the model's step. Each proposes one token."""
+
+    def pass_s(num_prefill_tokens: float) -> float:
+        end = batch.prefill_start + batch.prefill_len
+        own = _micro_batch(
+            draft,
+            batch.num_decodes,
+            batch.context_len,
+            num_prefill_tokens,
+            batch.prefill_start,
+            end,
+        )
+        ops, kernels_s, launch_s, _ = _forward(draft, own)
+        busy_s = soft_max(_total_s(ops) + kernels_s, launch_s, _HOST_KNEE)
+        return busy_s + replica.coefficients.draft_pass_s
+
+    # The first pass also takes the prompt tokens, to fill the draft's own cache.
+    later_passes = replica.xp.where(batch.num_decodes > 0, replica.num_draft_tokens - 1, 0)
+    seconds = pass_s(batch.num_prefill_tokens) + later_passes * pass_s(0)
+    return OpTime("draft", 0, 0, seconds, 0, 0, Limit.DRAFT, replica.num_draft_tokens)
 
 
 def _launch_s(gpu: Gpu, batch: Batch) -> float:

@@ -6,7 +6,7 @@ from typing import ClassVar
 from tokroof.core.estimate import Estimate
 from tokroof.core.server import LARGEST_MEMORY_FRACTION
 from tokroof.core.specs.device import Device
-from tokroof.core.specs.engine import Footprint
+from tokroof.core.specs.engine import Footprint, Graphs
 from tokroof.core.specs.setup import EAGLE3, MTP
 from tokroof.engines import arguments
 from tokroof.engines.base import Command, EngineRules
@@ -48,9 +48,12 @@ class Rules(EngineRules):
         "verified_tokens": "--speculative-num-draft-tokens",
     }
 
-    def graph_tokens(self, device: Device, *, speculates: bool, pp: int) -> int:
-        has_graphs = device.vendor == "NVIDIA" and not speculates and pp == 1
-        return self.max_graph_tokens if has_graphs else 0
+    def graphs(
+        self, device: Device, *, tp: int, pp: int, max_seqs: int, draft_tokens: int
+    ) -> Graphs:
+        has_prefill_graphs = device.vendor == "NVIDIA" and not draft_tokens and pp == 1
+        prefill_tokens = self.max_graph_tokens if has_prefill_graphs else 0
+        return Graphs(self.tier(device).max_graph_seqs(tp), prefill_tokens)
 
     def default_memory_fraction(
         self, device: Device, footprint: Footprint, *, token_budget: int, tp: int, pp: int

@@ -37,13 +37,13 @@ EFFECTS = {
         ),
     ),
     "compute": Effect(
-        0.12,
+        0.15,
         times=("shader_work", "scan_flops"),
         rates=("matmul_share", "vector_share", "prefill_attention_share"),
     ),
-    "memory": Effect(0.04, rates=("bandwidth_share", "core_bytes_s", "cache_bandwidth_share")),
-    "kernels": Effect(0.2, times=("layer_s", "expert_layer_s", "mla_layer_s", "mixer_layer_s")),
-    "link": Effect(0.3, times=("link_latency_s",), rates=("link_share",)),
+    "memory": Effect(0.02, rates=("bandwidth_share", "core_bytes_s", "cache_bandwidth_share")),
+    "kernels": Effect(0.08, times=("layer_s", "expert_layer_s", "mla_layer_s", "mixer_layer_s")),
+    "link": Effect(0.15, times=("link_latency_s",), rates=("link_share",)),
     "lockstep": Effect(0.6, times=("bunch_tokens", "bunch_steps")),
 }
 

@@ -18,10 +18,10 @@ from tokroof.fitting.effects import EFFECTS
 from tokroof.fitting.table import METRICS, Measurement
 from tokroof.inputs.constants import all_constants, coefficients
 
-NOISE = np.array([0.16, 0.09, 0.09])  # of one TTFT, TPOT and throughput, in natural log
+NOISE = np.array([0.12, 0.06, 0.06])  # of one TTFT, TPOT and throughput, in natural log
 TAIL = 1.5  # degrees of freedom of the Student's t loss
-EVIDENCE = 900  # what all the rows weigh against the priors, in independent measurements
-GROUP_POWER, SOURCE_POWER = 0.85, 0.55  # a group or source of n rows weighs n to this power
+EVIDENCE = 600  # what all the rows weigh against the priors, in independent measurements
+GROUP_POWER, SOURCE_POWER = 0.85, 0.45  # a group or source of n rows weighs n to this power
 TYPICAL_WEIGHT = 1.5  # for recent engines with default limits, which is what users run
 ROUNDS, INNER_ROUNDS, LONGEST_STEP = 12, 6, 0.7
 EFFECT_SCALE = 1

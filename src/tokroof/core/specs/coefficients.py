@@ -51,6 +51,7 @@ class Coefficients:
     mla_layer_s: float
     step_s: float
     sequence_s: float
+    draft_pass_s: float
     launch_s: float
     expert_launch_s: float
     expert_loop_s: float

@@ -25,6 +25,13 @@ class Tier(NamedTuple):
         return max(self.graph_seqs, self.wide_graph_seqs if tp >= _WIDE_TP else 0)
 
 
+class Graphs(NamedTuple):
+    """The largest steps that have a CUDA graph."""
+
+    decode_seqs: float
+    prefill_tokens: float  # of a step with a prefill, whose graphs leave out attention
+
+
 class Footprint(NamedTuple):
     """One GPU's memory before the KV cache is allocated."""
 
@@ -79,9 +86,11 @@ class Engine:
         gib = (device.usable_bytes or 0) / GIB
         return next(tier for tier in reversed(self.tiers) if gib >= tier.from_gib)
 
-    def graph_tokens(self, device: Device, *, speculates: bool, pp: int) -> int:
-        """The largest step with a prefill that has a CUDA graph."""
-        return self.max_graph_tokens
+    def graphs(
+        self, device: Device, *, tp: int, pp: int, max_seqs: int, draft_tokens: int
+    ) -> Graphs:
+        """The steps that it captures in CUDA graphs by default."""
+        return Graphs(self.tier(device).max_graph_seqs(tp), self.max_graph_tokens)
 
     def unchunked_budget(self, default: int, prompt_tokens: int, max_context: int) -> int:
         """The default token budget where a step must hold a whole prompt."""
