@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
-from tokroof.core.batching import decode_step
+from tokroof.core.batching import tpot_parts
 from tokroof.core.estimate import Estimate
 from tokroof.core.lengths import Lengths
 from tokroof.core.ops import Limit, OpTime
 from tokroof.core.predict import lone_prefill
 from tokroof.core.replica import Replica
 from tokroof.core.server import start_server
+from tokroof.core.serving import serve
 from tokroof.core.step import Step, bottleneck
 from tokroof.errors import InputError
 from tokroof.units import show_ms, show_number
@@ -42,10 +43,15 @@ class StepWorking:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Working:
-    """A step of one prompt alone, and a decode step of the running batch."""
+    """A step of one prompt alone, and a decode step of the running batch.
+
+    `decode_ms` and `others_prefill_ms` add up to the estimate's TPOT.
+    """
 
     prefill: StepWorking
     decode: StepWorking
+    decode_ms: float = 0  # a token's share of the decode step
+    others_prefill_ms: float = 0  # what other users' prompts add to each token
 
 
 def explain(result: Estimate) -> Working:
@@ -54,10 +60,13 @@ def explain(result: Estimate) -> Working:
         raise InputError(f"{result.model} doesn't fit, so it has no steps; try one of its fixes.")
     replica, lengths = start_server(result.deployment, result.load).replica, Lengths.of(result.load)
     chunk, prefill = lone_prefill(replica, lengths)
-    batch_size = max(result.running, 1)
+    served = serve(replica, result.load)
+    decode_s, others_prefill_s = tpot_parts(replica, served)
     return Working(
         prefill=_step_working(replica, prefill, chunk),
-        decode=_step_working(replica, decode_step(replica, lengths, batch_size), batch_size),
+        decode=_step_working(replica, served.decode, max(served.running, 1)),
+        decode_ms=decode_s * 1e3,
+        others_prefill_ms=others_prefill_s * 1e3,
     )
 
 

@@ -20,7 +20,7 @@ def _progress(done: int, total: int) -> None:
 
 
 def command(
-    tables: Annotated[Path, Argument(metavar="FOLDER", help="Measurement tables.")],
+    tables: Annotated[list[Path], Argument(metavar="FOLDER...", help="Measurement tables.")],
     capacities: Annotated[Path, option("FILE", "The table of logged KV capacities.")],
     output: JsonOutput,
     configs: ConfigsOption = None,

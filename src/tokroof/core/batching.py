@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from tokroof.core.arithmetic import TINY, Arithmetic
 from tokroof.core.lengths import Lengths
+from tokroof.core.ops import Limit
 from tokroof.core.replica import Replica
 from tokroof.core.step import Step, step
 
@@ -24,6 +25,23 @@ class Served(NamedTuple):
     max_rate: float  # requests a second that the replica sustains; 0 in a closed loop
     decode: Step  # a step of the running batch with no prefill
     prefill: Step  # a typical step with one
+
+
+def tpot_parts(replica: Replica, served: Served) -> tuple[float, float]:
+    """TPOT as a token's share of a decode step, and what other users' prefills add to it."""
+    decode_s = min(served.decode.seconds / replica.accept_length, served.tpot_s)
+    return decode_s, served.tpot_s - decode_s
+
+
+def tpot_by_limit(replica: Replica, served: Served) -> dict[Limit, float]:
+    """All of TPOT, by what each part of it waits for."""
+    seconds: dict[Limit, float] = {}
+    for part_s, one in zip(
+        tpot_parts(replica, served), (served.decode, served.prefill), strict=True
+    ):
+        for limit, limit_s in one.seconds_by_limit().items():
+            seconds[limit] = seconds.get(limit, 0) + part_s * limit_s / one.seconds
+    return seconds
 
 
 class Cycle(NamedTuple):

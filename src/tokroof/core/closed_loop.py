@@ -104,7 +104,7 @@ def _burst_size(replica: Replica, lengths: Lengths, batch_size: float) -> float:
     xp = replica.xp
     burst_tokens = replica.coefficients.bunch_steps * replica.limits.token_budget
     largest = xp.min(batch_size, xp.max(burst_tokens / lengths.prefill, 1))
-    # In a mixed batch the first of a burst get ahead while the rest are prefilled, which parts them.
+    # In a mixed batch a burst breaks up: its first get ahead while the rest are prefilled.
     largest = xp.where(replica.limits.mixed_batch, largest, batch_size)
     return 1 + (largest - 1) * _lockstep_share(replica, lengths)
 

@@ -58,7 +58,7 @@ class Estimate(Displayed):
     queued: float | None = None
     overloaded: bool = False
     max_rate: float | None = None  # requests a second that it sustains, where a rate was given
-    bottleneck: str = "memory capacity"  # of decode
+    bottleneck: str = "memory capacity"  # of TPOT, other users' prefills included
     prefill_bottleneck: str | None = None
     ranges: dict[str, tuple[float, float]] = field(default_factory=dict)  # 80%
     basis: str | None = None  # a key of `uncertainty.BASES`
@@ -72,4 +72,5 @@ class Estimate(Displayed):
     warnings: tuple[str, ...]
     deployment: Deployment = field(repr=False, compare=False)
     load: Load = field(repr=False)
+    median_ttft_ms: float | None = field(default=None, repr=False)  # for tables that give it
     regime: tuple[str, ...] = field(default=(), repr=False)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokroof.core import uncertainty
-from tokroof.core.batching import Served, prefill_chunk, prefill_step
+from tokroof.core.batching import Served, decode_step, prefill_chunk, prefill_step, tpot_by_limit
 from tokroof.core.estimate import Estimate
 from tokroof.core.lengths import Lengths
 from tokroof.core.memory import host_bytes
@@ -93,8 +93,9 @@ def _speeds(
     _, prefill = lone_prefill(replica, traffic.lengths)
     overloaded = bool(load.rate and load.rate >= served.max_rate)
     _remark_on_load(load, server, served, overloaded, warnings)
+    _remark_on_graphs(replica, traffic.lengths, served, warnings)
 
-    basis = "extrapolated" if load.prefix_hit else deployment.evidence.basis
+    basis = deployment.evidence.basis
     decode_limits = served.decode.seconds_by_limit()
     overhead_share = decode_limits[Limit.OVERHEAD] / served.decode.seconds
     regime = uncertainty.traits(uncertainty.Case(deployment, load, served, overhead_share))
@@ -110,6 +111,7 @@ def _speeds(
     watts = (deployment.device.tdp_w or 0) * deployment.layout.gpus
     return {
         "ttft_ms": served.ttft_s * 1e3,
+        "median_ttft_ms": served.median_ttft_s * 1e3,
         "tpot_ms": served.tpot_s * 1e3,
         "user_tok_s": 1e3 / (served.tpot_s * 1e3),
         "total_tok_s": served.output_tok_s,
@@ -117,7 +119,7 @@ def _speeds(
         "queued": served.queued,
         "overloaded": overloaded,
         "max_rate": served.max_rate or None,
-        "bottleneck": bottleneck(decode_limits),
+        "bottleneck": bottleneck(tpot_by_limit(replica, served)),
         "prefill_bottleneck": bottleneck(prefill.seconds_by_limit()),
         "ranges": uncertainty.ranges(replica, traffic, served, spreads),
         "regime": regime,
@@ -173,9 +175,8 @@ def _remark_on_setup(
             f"{server.max_context:,} tokens is past the model's stated limit of "
             f"{model.max_context:,}; the engine must be told to extend it."
         )
-    unchecked = deployment.unchecked + (("prefix-cache hits",) if load.prefix_hit else ())
-    if unchecked:
-        warnings.append(f"No measurement has checked: {', '.join(unchecked)}.")
+    if deployment.unchecked:
+        warnings.append(f"No measurement has checked: {', '.join(deployment.unchecked)}.")
     if profile and not deployment.is_calibrated:
         notes.append(
             f"The profile was fitted to {profile.model} in {profile.weights} on "
@@ -183,6 +184,24 @@ def _remark_on_setup(
         )
     if (load.batch or 1) > 1 and engine.in_process_batch:
         notes.append("The batch runs in process: the first token comes after all of its prompts.")
+
+
+def _remark_on_graphs(
+    replica: Replica, lengths: Lengths, served: Served, warnings: list[str]
+) -> None:
+    """Name the fall in throughput just past the largest CUDA graph, where there is one."""
+    graph_seqs = replica.limits.max_graph_seqs
+    if not 1 <= graph_seqs < served.running:
+        return
+    graphed_s = decode_step(replica, lengths, graph_seqs).seconds
+    if served.decode.seconds / served.running > graphed_s / graph_seqs:
+        warnings.append(
+            remark(
+                "The engine records CUDA graphs for up to {seqs:,.0f} requests. Past that the host "
+                "launches every kernel, so {max_seqs} {seqs:.0f} would be faster.",
+                seqs=graph_seqs,
+            )
+        )
 
 
 def _remark_on_load(

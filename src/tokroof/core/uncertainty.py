@@ -10,10 +10,11 @@ from tokroof.core.serving import Traffic, serve_traffic
 from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.load import Load
 from tokroof.core.step import least_token_s
+from tokroof.core.work import model_traits
 
 BASES = {
-    "measured": "measurements of this GPU and engine",
-    "relatives": "measurements of similar GPUs",
+    "measured": "measurements of this GPU, engine and kind of model",
+    "relatives": "measurements of similar GPUs, models or formats",
     "extrapolated": "extrapolation from other set-ups",
     "calibrated": "a calibration on your server",
 }
@@ -46,8 +47,12 @@ class Case(NamedTuple):
 _TRAIT_TESTS: dict[str, Callable[[Case], bool]] = {
     "batched": lambda case: case.served.running > _BATCHED_SEQS,
     "queued": lambda case: case.served.queued >= 1 or case.is_near_saturation,
-    "bunched": lambda case: (case.load.users or 1) > 1,
+    "lockstep": lambda case: (case.load.users or 1) > 1,
     "experts": lambda case: bool(case.deployment.model.expert_blocks),
+    "quantised": lambda case: "quantised" in case.deployment.tags,
+    "new-layers": lambda case: bool(set(model_traits(case.deployment.model)) - {"experts"}),
+    "varied": lambda case: case.load.lengths != "fixed",
+    "speculative": lambda case: case.deployment.speculation is not None,
     "parallel": lambda case: case.deployment.layout.gpus > 1,
     "host-bound": lambda case: case.overhead_share > _HOST_BOUND_SHARE,
     "not-cuda": lambda case: case.deployment.backend not in ("cuda", "metal"),

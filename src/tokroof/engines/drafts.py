@@ -50,7 +50,7 @@ def choose_draft(
         return Draft(EAGLE3, _eagle3(model), weights=local_weights or "bf16", tp=tp)
     if not model.mtp_layers:
         remarks.warnings.append(
-            f"{model.name}'s config declares no MTP layer; this assumes that its checkpoint has one."
+            f"{model.name}'s config declares no MTP layer; this assumes that the model has one."
         )
     return Draft(MTP, _mtp(model), weights=weights.name, tp=tp)
 

@@ -2,36 +2,60 @@
 
 import functools
 from collections.abc import Collection
+from typing import NamedTuple
 
 from tokroof.core.specs.device import Device
 from tokroof.core.specs.evidence import Evidence, Reference
-from tokroof.engines.tags import family
+from tokroof.core.specs.formats import WeightFormat
+from tokroof.core.specs.model import Model
+from tokroof.core.work import model_traits
+from tokroof.engines.tags import OLD_GENERATIONS, family
 from tokroof.inputs.constants import fitted
 
 
-def evidence_keys(engine: str, backend: str, device: Device) -> tuple[str, str]:
-    """What a measurement vouches for: this engine on this GPU, and on the GPU's family."""
-    return f"{engine}/{backend} on {device.slug}", f"{engine}/{backend} on any {family(device)}"
+class Keys(NamedTuple):
+    """What a measurement vouches for, and what a prediction needs vouched for."""
+
+    direct: tuple[str, ...]  # all of these make the basis `measured`
+    related: tuple[str, ...]  # and all of these make it `relatives`
 
 
-def basis(
-    keys: tuple[str, str], device: Device, *, is_checked: bool, measured: Collection[str]
-) -> str:
-    """A key of `uncertainty.BASES`, given the `evidence_keys` that were `measured`."""
-    own, relatives = keys
-    if not is_checked:
+def evidence_keys(
+    engine: str,
+    backend: str,
+    device: Device,
+    model: Model,
+    weights: WeightFormat,
+    tags: frozenset[str],
+) -> Keys:
+    """The engine's generation on this GPU, and its kernels for this kind of model and format."""
+    generation = min(tags & OLD_GENERATIONS, default=engine)
+    on_family = f"{engine}/{backend} on any {family(device)}"
+    kinds = model_traits(model) or ("dense",)
+    format_kind = weights.family if "quantised" in tags else "16 bits"
+    return Keys(
+        direct=(
+            f"{generation}/{backend} on {device.slug}",
+            *(f"{on_family}: {kind} in {format_kind}" for kind in kinds),
+        ),
+        related=(on_family, *(f"{engine}: {kind}" for kind in (*kinds, format_kind))),
+    )
+
+
+def basis(keys: Keys, device: Device, *, is_checked: bool, measured: Collection[str]) -> str:
+    """A key of `uncertainty.BASES`, given the keys that were `measured`."""
+    if not is_checked or not all(key in measured for key in keys.related):
         return "extrapolated"
-    if own in measured and device.grade != "user-described":
-        return "measured"
-    return "relatives" if relatives in measured else "extrapolated"
+    is_direct = all(key in measured for key in keys.direct) and device.grade != "user-described"
+    return "measured" if is_direct else "relatives"
 
 
 @functools.lru_cache(maxsize=4096)
 def shipped_evidence(
-    engine: str, backend: str, device: Device, *, gpu_count: int, is_checked: bool
+    engine: str, keys: Keys, device: Device, *, gpu_count: int, is_checked: bool
 ) -> Evidence:
     """The evidence of the measurements that the shipped constants were fitted to."""
-    shipped, keys = fitted(), evidence_keys(engine, backend, device)
+    shipped = fitted()
     return Evidence(
         basis=basis(keys, device, is_checked=is_checked, measured=shipped["measured"]),
         range_weights=shipped["ranges"],

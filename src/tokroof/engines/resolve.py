@@ -13,7 +13,7 @@ from tokroof.core.specs.setup import DRAFT_HEAD_KINDS, Setup
 from tokroof.engines import support
 from tokroof.engines.base import EngineRules, Remarks
 from tokroof.engines.drafts import accept_length, choose_draft
-from tokroof.engines.evidence import shipped_evidence
+from tokroof.engines.evidence import evidence_keys, shipped_evidence
 from tokroof.engines.layout import choose_layout
 from tokroof.engines.registry import USUAL_LOCAL, choose_engine
 from tokroof.engines.stages import choose_peaks, count_offload, split_into_stages
@@ -86,6 +86,7 @@ def resolve(model: Model, device: Device, setup: Setup) -> Deployment:
     offload = count_offload(model, device, setup, host) if host else None
     tags = tags_for(engine, model, device, weights, cache, backend, flash_attention=flash_attention)
     unchecked = _unchecked(model, device, setup, engine, layout, cache)
+    keys = evidence_keys(engine.name, backend, device, model, weights, tags)
     return Deployment(
         model=model,
         setup=setup,
@@ -104,7 +105,7 @@ def resolve(model: Model, device: Device, setup: Setup) -> Deployment:
         coefficients=shipped_coefficients(tags, profile.scales if profile else ()),
         profile=profile,
         evidence=shipped_evidence(
-            engine.name, backend, device, gpu_count=layout.gpus, is_checked=not unchecked
+            engine.name, keys, device, gpu_count=layout.gpus, is_checked=not unchecked
         ),
         notes=tuple(remarks.notes),
         warnings=tuple(remarks.warnings),
@@ -219,7 +220,7 @@ def _unchecked(
     cache: CacheFormat,
 ) -> tuple[str, ...]:
     features = {
-        "speculative decoding": setup.draft is not None,
+        f"speculative decoding in {engine.title}": setup.draft and not engine.is_server,
         "offloading to the CPU": setup.cpu_layers or setup.cpu_experts,
         "pipeline parallelism": layout.pp > 1,
         f"tensor parallelism in {engine.title}": layout.tp > 1 and not engine.is_server,

@@ -18,6 +18,7 @@ _NVIDIA = {
     7.0: "volta",
     0: "pascal",
 }
+OLD_GENERATIONS = frozenset({"vllm-v0", "trt-compiled", "llamacpp-2023"})  # since rewritten
 _HBM_CAPABILITIES = (6.0, 7.0, 8.0, 9.0, 10.0, 10.3)
 _WIDEST_FLASH_HEAD = 256
 _LARGE_L2_CAPABILITIES = (8.9, 12.0)

@@ -28,7 +28,7 @@ _UNMODELLED = {
     "prefill_gpu_count": (0, "disaggregated serving"),
     "decode_workers": (0, "disaggregated serving"),
 }
-# Tables say `sharegpt` for natural lengths. Its replies' deviation is about nine tenths of their mean.
+# Tables say `sharegpt` for natural lengths. Its replies' deviation is about 0.9 of their mean.
 _NATURAL_LENGTHS = {"lengths": "lognormal", "spread": 0.9}
 _PCIE = re.compile(r"([1-6])(?:\.0)?\s*x\s*(1|2|4|8|16)")
 _OLLAMA = "ollama"

@@ -2,28 +2,32 @@
 
 import dataclasses
 import json
-import math
+import os
 import zlib
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from tokroof.core import uncertainty
 from tokroof.core.estimate import Estimate
 from tokroof.core.predict import predict
-from tokroof.core.server import start_server
-from tokroof.core.serving import Traffic, serve
-from tokroof.engines import evidence
 from tokroof.errors import InputError
-from tokroof.fitting import capacity
+from tokroof.fitting import capacity, held_out
+from tokroof.fitting.arrays import Floats
 from tokroof.fitting.error_stats import Errors, summarize_errors
 from tokroof.fitting.references import choose_references
-from tokroof.fitting.score import Answered, answer, errors_by_kind, errors_by_metric
+from tokroof.fitting.score import (
+    Answered,
+    ClassErrors,
+    answer,
+    coverage,
+    errors_by_class,
+    errors_by_kind,
+    errors_by_metric,
+)
 from tokroof.fitting.speed import Sample, SpeedFit, with_constants
-from tokroof.fitting.table import METRICS, Measurement, read_measurements
-from tokroof.fitting.widths import Miss, fit_widths
+from tokroof.fitting.table import Measurement, read_measurements
 from tokroof.inputs.constants import FITTED_FILE, FITTED_VERSION, all_constants
 from tokroof.inputs.files import StrPath, check_writable, write_text
 from tokroof.units import GIB
@@ -31,7 +35,6 @@ from tokroof.units import GIB
 FOLDS = 5
 _FLAGSHIPS = ("h100", "h200", "b200")
 _RECENT_VLLM = (0, 15)
-_Case = tuple[Sample, Estimate, tuple[str, ...]]  # a row, its held-out prediction, its regime
 Progress = Callable[[int, int], None]
 
 
@@ -42,6 +45,7 @@ class HeldOut:
     metrics: dict[str, Errors]
     flagship_tpot: Errors | None  # closed loop on a server engine, on an H100, H200 or B200
     by: dict[str, dict[str, dict[str, Errors]]]
+    classes: dict[str, dict[str, ClassErrors]]
     answers: Sequence[Answered] = field(repr=False)
 
 
@@ -53,8 +57,9 @@ class Refit:
     answered: int
     constants: int
     groups: HeldOut  # whole (source, model, GPU) groups left out, in five folds
-    sources: HeldOut  # each source left out in turn
-    coverage: dict[str, float]  # of each source's rows by ranges from the other sources' errors
+    sources: HeldOut  # each team's sources left out in turn
+    coverage: dict[str, float]  # of each team's rows by ranges from the other teams' errors
+    support: dict[str, int]  # how many teams' rows each fitted constant rests on
     memory: Errors  # each model's logged capacities, left out in turn
     memory_misses: tuple[str, ...]  # recent vLLM logs missed by over both 5% and 1 GiB
 
@@ -74,61 +79,59 @@ def usable_samples(rows: Sequence[Measurement], memory: Mapping[str, float]) -> 
 
 
 def refit(
-    tables: StrPath,
+    tables: StrPath | Iterable[StrPath],
     configs: StrPath | None,
     capacities: StrPath,
     out: StrPath = FITTED_FILE,
     progress: Progress | None = None,
 ) -> Refit:
-    """Fit to a folder of measurement tables, cross-validate, and write the constants' file."""
+    """Fit to folders of measurement tables, cross-validate, and write the constants' file."""
     check_writable(out)
     logs = capacity.read_capacities(capacities, configs)
     memory = capacity.fit_memory(logs)
-    rows = read_measurements([tables], configs)
+    rows = read_measurements([tables] if isinstance(tables, str | os.PathLike) else tables, configs)
     samples = usable_samples(rows, memory)
-    sources = [sample.source for sample in samples]
-    if len(set(sources)) < 3:
-        raise InputError(f"{tables} has answerable rows of fewer than 3 sources; add more tables.")
-    folds = [str(zlib.crc32("|".join(sample.group).encode()) % FOLDS) for sample in samples]
-    problem = SpeedFit(samples)
-    fits = iter(range(len(set(folds)) + len(set(sources)) + 1))
+    fitted_rows = [sample for sample in samples if sample.is_fitted]
+    teams = sorted({sample.team for sample in samples})
+    if len({sample.team for sample in fitted_rows}) < 3:
+        raise InputError(
+            "The tables have answerable rows of fewer than 3 sources; add more tables."
+        )
 
-    def constants(used: Sequence[bool]) -> dict[str, float]:
-        if progress:
-            progress(next(fits), len(set(folds)) + len(set(sources)) + 1)
-        values = np.exp(problem.solve(np.array(used)))
-        return {c.name: float(x) for c, x in zip(all_constants(), values, strict=True)} | memory
-
-    def held_out(labels: Sequence[str]) -> list[Estimate]:
-        values = {name: constants([x != name for x in labels]) for name in sorted(set(labels))}
-        return [
-            predict(with_constants(sample.deployment, values[label]), sample.load)
-            for sample, label in zip(samples, labels, strict=True)
-        ]
-
-    by_group, by_source = held_out(folds), held_out(sources)
-    cases = list(zip(samples, by_source, _regimes(samples, by_source), strict=True))
+    problem = SpeedFit(fitted_rows)
+    masks = [
+        [True] * len(fitted_rows),
+        *([_fold(sample) != fold for sample in fitted_rows] for fold in range(FOLDS)),
+        *([sample.team != team for sample in fitted_rows] for team in teams),
+    ]
+    solutions = _solve_each(problem, masks, progress)
+    shipped, *others = (problem.constants(logs) | memory for logs in solutions)
+    by_fold = [
+        predict(with_constants(sample.deployment, others[_fold(sample)]), sample.load)
+        for sample in samples
+    ]
+    trials = held_out.team_trials(samples, dict(zip(teams, others[FOLDS:], strict=True)))
     fitted = {
         "version": FITTED_VERSION,
-        "constants": _rounded(constants([True] * len(samples))),
-        "ranges": _widths(cases),
-        "measured": sorted({key for sample in samples for key in sample.evidence_keys}),
-        "references": [dataclasses.asdict(known) for known in choose_references(samples)],
+        "constants": _rounded(shipped),
+        "ranges": {name: _rounded(found) for name, found in held_out.range_weights(trials).items()},
+        "measured": sorted(held_out.vouched_for(fitted_rows)),
+        "references": [dataclasses.asdict(known) for known in choose_references(fitted_rows)],
     }
     write_text(out, _compact(fitted))
+
     used = {id(sample.measurement) for sample in samples}
     refused = [(row, str(answer(row))) for row in rows if id(row) not in used]
+    by_team = _summary(samples, held_out.with_others_ranges(trials), refused)
     sizes = list(zip(logs, capacity.held_out_bytes(logs), strict=True))
     return Refit(
         rows=len(rows),
         answered=len(samples),
         constants=len(all_constants()),
-        groups=_summary(samples, by_group, refused),
-        sources=_summary(samples, by_source, refused),
-        coverage={
-            metric: inside / sum(metric in row.measured for row in rows)
-            for metric, inside in _covered(cases).items()
-        },
+        groups=_summary(samples, by_fold, refused),
+        sources=by_team,
+        coverage={metric: coverage(by_team.answers, metric) for metric in by_team.metrics},
+        support=problem.support(solutions[0]),
         memory=summarize_errors([size / log.logged_bytes for log, size in sizes]),
         memory_misses=tuple(
             f"{log.deployment.model.name}: {size / GIB:.1f} GiB for {log.logged_bytes / GIB:.1f}"
@@ -137,6 +140,23 @@ def refit(
             and abs(size - log.logged_bytes) > max(GIB, 0.05 * log.logged_bytes)
         ),
     )
+
+
+def _fold(sample: Sample) -> int:
+    return zlib.crc32("|".join(sample.group).encode()) % FOLDS
+
+
+def _solve_each(
+    problem: SpeedFit, masks: Sequence[Sequence[bool]], progress: Progress | None
+) -> list[Floats]:
+    """One fit for each choice of rows, on all of the machine's cores."""
+    solutions: list[Floats] = []
+    with ProcessPoolExecutor() as pool:
+        for solution in pool.map(problem.solve, map(np.array, masks)):
+            if progress:
+                progress(len(solutions), len(masks))
+            solutions.append(solution)
+    return solutions
 
 
 def _rounded(values: Mapping[str, float]) -> dict[str, float]:
@@ -156,53 +176,6 @@ def _compact(fitted: Mapping[str, object]) -> str:
     return "{\n" + ",\n".join(parts) + "\n}\n"
 
 
-def _regimes(samples: Sequence[Sample], results: Sequence[Estimate]) -> list[tuple[str, ...]]:
-    """The regime that each row would have had if its source had never been seen."""
-    keys = {(sample.source, key) for sample in samples for key in sample.evidence_keys}
-    seen = {source: {key for other, key in keys if other != source} for source, _ in keys}
-    regimes = []
-    for sample, result in zip(samples, results, strict=True):
-        basis = evidence.basis(
-            sample.evidence_keys,
-            sample.deployment.device,
-            is_checked=not sample.deployment.unchecked,
-            measured=seen[sample.source],
-        )
-        regimes.append(uncertainty.BASIS_TRAITS[basis] + result.regime)
-    return regimes
-
-
-def _widths(cases: Sequence[_Case]) -> dict[str, dict[str, float]]:
-    """The range weights of each of an estimate's metrics. One with no rows takes all the errors."""
-    misses = {
-        name: [
-            Miss(sample.source, regime, math.log(getattr(result, name) / measured))
-            for sample, result, regime in cases
-            if (measured := sample.measurement.measured.get(metric))
-        ]
-        for metric, name in METRICS.items()
-    }
-    pooled = [miss for found in misses.values() for miss in found]
-    return {name: _rounded(fit_widths(found or pooled)) for name, found in misses.items()}
-
-
-def _covered(cases: Sequence[_Case]) -> Counter[str]:
-    """How many rows fall in the ranges that the other sources' errors give."""
-    sources = {sample.source for sample, _, _ in cases}
-    widths = {name: _widths([c for c in cases if c[0].source != name]) for name in sources}
-    inside: Counter[str] = Counter()
-    for sample, result, regime in cases:
-        factors = {name: uncertainty.spread(w, regime) for name, w in widths[sample.source].items()}
-        replica = start_server(result.deployment, sample.load).replica
-        spans = uncertainty.ranges(
-            replica, Traffic.of(sample.load), serve(replica, sample.load), factors
-        )
-        for metric, name in METRICS.items():
-            if measured := sample.measurement.measured.get(metric):
-                inside[metric] += spans[name][0] <= measured <= spans[name][1]
-    return inside
-
-
 def _summary(
     samples: Sequence[Sample], results: Sequence[Estimate], refused: Sequence[Answered]
 ) -> HeldOut:
@@ -218,5 +191,6 @@ def _summary(
         metrics=errors_by_metric(answers),
         flagship_tpot=errors_by_metric(flagships).get("tpot_ms"),
         by=errors_by_kind(answers),
+        classes=errors_by_class(answers),
         answers=answers,
     )

@@ -1,14 +1,17 @@
 """The predictor's error on measurement tables."""
 
+import itertools
 import os
+import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tokroof.core.estimate import Estimate
 from tokroof.core.predict import predict
 from tokroof.errors import InputError
 from tokroof.fitting.error_stats import Errors, summarize_errors
-from tokroof.fitting.table import METRICS, Measurement, read_measurements
+from tokroof.fitting.table import CLASSES, METRICS, Measurement, read_measurements
 from tokroof.inputs.files import StrPath
 from tokroof.inputs.profiles import Profile, load_profile
 from tokroof.inputs.tables import column_key
@@ -29,6 +32,17 @@ class Unanswered:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ClassErrors:
+    """One metric in one class of rows. Each source counts once, however many rows it has."""
+
+    sources: int
+    rows: int
+    median: float  # over the sources, of each one's median error
+    coverage: float  # the mean over the sources of the share inside the 80% range
+    range_factor: float | None  # how far the typical range reaches either way
+
+
+@dataclass(frozen=True, kw_only=True)
 class Score:
     """Errors by metric: over all rows, and by source, engine, GPU and load mode."""
 
@@ -38,6 +52,7 @@ class Score:
     coverage: dict[str, float]  # the share of measurements inside their 80% range
     by: dict[str, dict[str, dict[str, Errors]]]
     unanswered: tuple[Unanswered, ...]
+    classes: dict[str, dict[str, ClassErrors]] = field(default_factory=dict)
     predictions: list[dict[str, object]] = field(repr=False)  # each row, with `pred_` columns
 
 
@@ -53,12 +68,31 @@ def answer(measurement: Measurement, profile: Profile | None = None) -> Estimate
 Answered = tuple[Measurement, Estimate | str]
 
 
+class Figure(NamedTuple):
+    """A prediction and its 80% range."""
+
+    value: float
+    low: float
+    high: float
+
+
+def figure(row: Measurement, result: Estimate, metric: str) -> Figure:
+    """What the estimate says of one of a row's metrics. A median TTFT is set against a median."""
+    name = METRICS[metric]
+    mean: float = getattr(result, name)
+    value = result.median_ttft_ms or mean if metric == "ttft_ms" and row.is_median else mean
+    low, high = result.ranges[name]
+    return Figure(value, low * (value / mean), high * (value / mean))
+
+
 def errors_by_metric(answers: Sequence[Answered]) -> dict[str, Errors]:
     """The errors of each metric that these rows measured."""
     found = {}
-    for metric, name in METRICS.items():
+    for metric in METRICS:
         ratios = [
-            None if isinstance(result, str) else getattr(result, name) / row.measured[metric]
+            None
+            if isinstance(result, str)
+            else figure(row, result, metric).value / row.measured[metric]
             for row, result in answers
             if metric in row.measured
         ]
@@ -85,16 +119,44 @@ def errors_by_kind(answers: Sequence[Answered]) -> dict[str, dict[str, dict[str,
     }
 
 
-def _coverage(answers: Sequence[Answered], metric: str) -> float:
-    inside = [
-        not isinstance(result, str)
-        and result.ranges[METRICS[metric]][0]
-        <= row.measured[metric]
-        <= result.ranges[METRICS[metric]][1]
-        for row, result in answers
-        if metric in row.measured
-    ]
-    return sum(inside) / len(inside)
+def errors_by_class(answers: Sequence[Answered]) -> dict[str, dict[str, ClassErrors]]:
+    """The errors of each class that has rows."""
+    groups: dict[tuple[str, str], dict[str, list[Answered]]] = {}
+    for row, result in answers:
+        for key in itertools.product(row.classes, row.measured):
+            groups.setdefault(key, {}).setdefault(row.source, []).append((row, result))
+    found: dict[str, dict[str, ClassErrors]] = {}
+    for name, metric in itertools.product(CLASSES, METRICS):
+        if by_source := groups.get((name, metric)):
+            found.setdefault(name, {})[metric] = _class_errors(list(by_source.values()), metric)
+    return found
+
+
+def _class_errors(sources: Sequence[Sequence[Answered]], metric: str) -> ClassErrors:
+    factors = []
+    for answers in sources:
+        spans = [figure(row, got, metric) for row, got in answers if not isinstance(got, str)]
+        if spans:
+            factors.append(statistics.median((span.high / span.low) ** 0.5 for span in spans))
+    return ClassErrors(
+        sources=len(sources),
+        rows=sum(map(len, sources)),
+        median=statistics.median(errors_by_metric(each)[metric].median for each in sources),
+        coverage=statistics.fmean(coverage(each, metric) for each in sources),
+        range_factor=statistics.median(factors) if factors else None,
+    )
+
+
+def coverage(answers: Sequence[Answered], metric: str) -> float:
+    """The share of a metric's measurements that are inside their 80% range."""
+
+    def is_inside(row: Measurement, result: Estimate | str) -> bool:
+        if isinstance(result, str):
+            return False
+        _, low, high = figure(row, result, metric)
+        return low <= row.measured[metric] <= high
+
+    return statistics.fmean(is_inside(row, got) for row, got in answers if metric in row.measured)
 
 
 def _with_predictions(measurement: Measurement, result: Estimate | str) -> dict[str, object]:
@@ -108,9 +170,7 @@ def _with_predictions(measurement: Measurement, result: Estimate | str) -> dict[
     }
     if isinstance(result, str):
         return record | dict.fromkeys(_PREDICTED) | {_REASON: result}
-    figures = [
-        x for name in METRICS.values() for x in (getattr(result, name), *result.ranges[name])
-    ]
+    figures = [x for metric in METRICS for x in figure(measurement, result, metric)]
     return record | dict(zip(_PREDICTED, figures, strict=True))
 
 
@@ -134,8 +194,9 @@ def score(
         rows=len(answers),
         answered=len(answers) - len(unanswered),
         metrics=metrics,
-        coverage={metric: _coverage(answers, metric) for metric in metrics},
+        coverage={metric: coverage(answers, metric) for metric in metrics},
         by=errors_by_kind(answers),
         unanswered=unanswered,
+        classes=errors_by_class(answers),
         predictions=[_with_predictions(*pair) for pair in answers],
     )

@@ -12,7 +12,8 @@ from scipy.linalg import cho_factor, cho_solve
 
 from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.load import Load
-from tokroof.engines.evidence import evidence_keys
+from tokroof.engines.evidence import Keys, evidence_keys
+from tokroof.engines.tags import OLD_GENERATIONS
 from tokroof.fitting.arrays import Floats, Questions
 from tokroof.fitting.effects import EFFECTS
 from tokroof.fitting.table import METRICS, Measurement
@@ -24,9 +25,8 @@ EVIDENCE = 600  # what all the rows weigh against the priors, in independent mea
 GROUP_POWER, SOURCE_POWER = 0.85, 0.45  # a group or source of n rows weighs n to this power
 TYPICAL_WEIGHT = 1.5  # for recent engines with default limits, which is what users run
 ROUNDS, INNER_ROUNDS, LONGEST_STEP = 12, 6, 0.7
-EFFECT_SCALE = 1
 _EFFECT_BOUNDS = (0.1, 10.0)
-_OLD = {"vllm-v0", "trt-compiled", "llamacpp-2023"}
+_NOTABLE_SLOPE = 0.05  # a constant that moves a row less than this isn't measured by it
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,25 @@ class Sample:
         return self.measurement.source
 
     @property
-    def is_old(self) -> bool:
-        return bool(self.deployment.tags & _OLD)
+    def team(self) -> str:
+        return self.measurement.team
 
     @property
-    def evidence_keys(self) -> tuple[str, str]:
-        deployment = self.deployment
-        return evidence_keys(deployment.engine.name, deployment.backend, deployment.device)
+    def is_fitted(self) -> bool:
+        """Rows that need physics that we lack are scored, but must not bend the constants."""
+        has_sparse_attention = any(layer.attended for _, layer in self.deployment.model.attention)
+        return not (self.deployment.host or has_sparse_attention)
+
+    @property
+    def is_old(self) -> bool:
+        return bool(self.deployment.tags & OLD_GENERATIONS)
+
+    @property
+    def evidence_keys(self) -> Keys:
+        run = self.deployment
+        return evidence_keys(
+            run.engine.name, run.backend, run.device, run.model, run.weights, run.tags
+        )
 
     @property
     def group(self) -> tuple[str, str, str]:
@@ -100,7 +112,7 @@ class SpeedFit:
         teams, self._team_of_row = np.unique([row.team for row in rows], return_inverse=True)
         constants, num_effects = all_constants(), len(teams) * len(EFFECTS)
         self._num_constants = len(constants)
-        effect_spreads = [EFFECT_SCALE * effect.spread for effect in EFFECTS.values()] * len(teams)
+        effect_spreads = [effect.spread for effect in EFFECTS.values()] * len(teams)
         self.priors = np.log([constant.prior for constant in constants] + [1] * num_effects)
         self.spreads = np.array([constant.spread for constant in constants] + effect_spreads)
         limits = [(constant.low, constant.high) for constant in constants]
@@ -131,6 +143,15 @@ class SpeedFit:
         team_offset = self._team_of_row[self.rows[cells]] * len(EFFECTS)
         columns = np.where(columns < first_effect, columns, columns + team_offset)
         return sparse.csr_array((values, (cells, columns)), (len(dense), len(logs)))[:, self.free]
+
+    def support(self, logs: Floats) -> dict[str, int]:
+        """For each constant that is fitted, how many teams have a row that depends on it."""
+        notable = (abs(self.slopes(logs)) > _NOTABLE_SLOPE).tocsc()
+        teams = self._team_of_row[self.rows]
+        names = [constant.name for constant in all_constants() if constant.spread > 0]
+        return {
+            name: len(set(teams[notable[:, [column]].indices])) for column, name in enumerate(names)
+        }
 
     def _loss(self, logs: Floats, errors: Floats, weights: Floats) -> float:
         misfit = (TAIL + 1) * np.log1p((errors / NOISE[self.metrics]) ** 2 / TAIL)

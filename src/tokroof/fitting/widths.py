@@ -13,6 +13,7 @@ from tokroof.fitting.arrays import Floats
 COVERAGE = 0.8
 _SOFTNESS = 0.1  # of the quantile loss's corner, in log width
 _STIFFNESS = 0.03  # the pull of each trait toward no effect, against a mean loss
+_SOURCE_POWER = 0.25  # a source of n rows weighs n to this power, so that no large one rules
 _LEAST = {"relatives": 1.1, "extrapolated": 1.3}  # thinner evidence always widens a range
 
 
@@ -25,13 +26,13 @@ class Miss(NamedTuple):
 
 
 def fit_widths(misses: Sequence[Miss]) -> dict[str, float]:
-    """The weights of `ranges.spread`, by quantile regression of the log of each error's size."""
+    """The weights of `uncertainty.spread`, by quantile regression of each error's log size."""
     design = np.array([[1, *(trait in miss.regime for trait in TRAITS)] for miss in misses], float)
     sizes = np.log(np.abs([miss.log_ratio for miss in misses]) + 1e-3)
     _, which, counts = np.unique(
         [m.source for m in misses], return_inverse=True, return_counts=True
     )
-    weights = counts[which] ** -0.5 / np.sum(counts**0.5)  # so that no large source rules
+    weights = counts[which] ** (_SOURCE_POWER - 1) / np.sum(counts**_SOURCE_POWER)
     stiffness = np.array([0, *[_STIFFNESS] * len(TRAITS)])
 
     def loss(logs: Floats) -> tuple[float, Floats]:

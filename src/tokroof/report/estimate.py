@@ -205,10 +205,17 @@ def _working_blocks(estimate: Estimate, working: Working) -> list[Block]:
         "= KV cache": memory.cache_bytes,
         "One request takes": memory.request_bytes,
     }
+    tpot = {
+        "A token's share of a decode step": working.decode_ms,
+        "+ other users' prefills": working.others_prefill_ms,
+        "= time per token": working.decode_ms + working.others_prefill_ms,
+    }
     return [
         *_step_blocks("Prefill", working.prefill),
         *_step_blocks("Decode", working.decode),
         Text("Reading and computing overlap: a term takes a little longer than the slower one."),
+        Text("Time per token", "heading"),
+        Grid([], [[label, show_ms(ms)] for label, ms in tpot.items()]),
         Text("Memory of one GPU", "heading"),
         Grid([], [[label, show_bytes(size)] for label, size in sizes.items()]),
     ]

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from tokroof.fitting.score import Answered
-from tokroof.fitting.table import METRICS
+from tokroof.fitting.score import Answered, figure
 from tokroof.report.score import NAMES
 
 _SIDE, _LEFT, _TOP, _GAP = 250, 56, 30, 24
@@ -19,7 +18,7 @@ def _panel(answers: Sequence[Answered], metric: str) -> str:
     points = [
         (
             math.log10(row.measured[metric]),
-            math.log10(getattr(estimate, METRICS[metric])),
+            math.log10(figure(row, estimate, metric).value),
             estimate.deployment.engine.is_server,
         )
         for row, estimate in answers

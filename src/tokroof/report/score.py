@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from tokroof.fitting.error_stats import Errors
-from tokroof.fitting.score import Score
+from tokroof.fitting.score import ClassErrors, Score
 from tokroof.report.document import Block, Document, Grid, Text
 from tokroof.units import plural
 
@@ -47,6 +47,30 @@ def _breakdown(title: str, groups: Mapping[str, Mapping[str, Errors]]) -> Grid:
     return Grid([title, *NAMES.values()], rows)
 
 
+def class_grid(classes: Mapping[str, Mapping[str, ClassErrors]]) -> Grid:
+    """Each class's median error, how much its ranges hold, and how wide they are."""
+    rows = [
+        [
+            name,
+            NAMES[metric],
+            f"{errors.sources}",
+            f"{errors.median:.1%}",
+            f"{errors.coverage:.0%}",
+            f"{errors.range_factor:.2f}x" if errors.range_factor else "-",
+        ]
+        for name, metrics in classes.items()
+        for metric in NAMES
+        if (errors := metrics.get(metric))
+    ]
+    return Grid(["Class", "Metric", "Sources", "Error", "In 80% range", "Range"], rows, "llrrrr")
+
+
+def _support_grid(support: Mapping[str, int]) -> Grid:
+    fewest_first = sorted(support, key=support.__getitem__)
+    return Grid(["Constant", "Teams"], [[name, f"{support[name]}"] for name in fewest_first])
+
+
+_BY_CLASS = Text("By class: the median over sources of each one's median error", "heading")
 _LEGEND = Text(
     "Each cell: median, mean and 90th-percentile error in percent, then bias.", "heading"
 )
@@ -54,7 +78,8 @@ _LEGEND = Text(
 
 def score_document(result: Score) -> Document:
     """The answer of `score`."""
-    blocks: list[Block] = [_overall(result.metrics, result.coverage), _LEGEND]
+    blocks: list[Block] = [_overall(result.metrics, result.coverage)]
+    blocks += [_BY_CLASS, class_grid(result.classes), _LEGEND]
     blocks += [_breakdown(_KINDS[kind], groups) for kind, groups in result.by.items()]
     if result.unanswered:
         blocks.append(Text("Not answered, and counted as 100% wrong", "heading"))
@@ -81,7 +106,7 @@ def refit_document(result: "Refit") -> Document:
     blocks: list[Block] = []
     for title, held_out, coverage in (
         ("(Source, model, GPU) groups left out, in 5 folds", result.groups, {}),
-        ("Each source left out in turn", result.sources, result.coverage),
+        ("Each team left out in turn", result.sources, result.coverage),
     ):
         blocks += [Text(title, "heading"), _overall(held_out.metrics, coverage)]
         if flagship := held_out.flagship_tpot:
@@ -89,8 +114,12 @@ def refit_document(result: "Refit") -> Document:
             blocks.append(Text(f"Median TPOT error on {where}: {flagship.median:.1%}."))
     memory = f"Median error {result.memory.median:.1%} on {plural(result.memory.rows, 'log')}."
     blocks += [
+        _BY_CLASS,
+        class_grid(result.sources.classes),
         _LEGEND,
         _breakdown("Source left out", result.sources.by["source"]),
+        Text("How many teams' rows each fitted constant rests on", "heading"),
+        _support_grid(result.support),
         Text("KV capacity, each model left out in turn", "heading"),
         Text(memory),
         *(Text(f"Off by over 5% and 1 GiB: {miss}") for miss in result.memory_misses),
