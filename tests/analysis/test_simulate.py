@@ -133,7 +133,7 @@ def test_goodput_counts_the_requests_within_the_target():
 
 @pytest.mark.parametrize(("kind", "deviation"), [("uniform", 0.6 / 3**0.5), ("lognormal", 0.6)])
 def test_drawn_lengths_have_the_asked_mean_and_spread(kind, deviation):
-    requests = draw(Load(rate=5, requests=50_000), kind, 0.6, seed=0)
+    requests = draw(Load(rate=5, requests=50_000, lengths=kind, spread=0.6), seed=0)
     assert requests.prefill.mean() == pytest.approx(512, rel=0.01)
     assert requests.output.std() == pytest.approx(256 * deviation, rel=0.02)
     assert np.diff(requests.sent_s).std() == pytest.approx(1 / 5, rel=0.02)
@@ -241,7 +241,7 @@ def test_every_request_is_served_or_counted(seed):
     options = SimulateOptions(replicas=rng.choice([1, 3]), lengths="lognormal", seed=seed)
     deployment = deploy(rng.choice([MODEL, "gemma-3-4b", "qwen3-0.6b"]), "rtx-4090", setup)
     result = simulate_deployment(deployment, load, options)
-    sent = draw(load, "lognormal", 1, seed)
+    sent = draw(dataclasses.replace(load, lengths="lognormal"), seed)
     served = sent.total <= result.max_context
     assert (result.requests, result.failed) == (60, 60 - served.sum())
     assert result.total_tok_s * result.duration_s == pytest.approx(sent.output[served].sum())

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from tokroof import InputError, Load, Setup, compare, estimate
+from tokroof import InputError, Load, Setup, compare, estimate, explain
 from tokroof.inputs.hardware.catalog import all_devices
 from tokroof.inputs.models.catalog import builtin_models
 
@@ -87,6 +87,40 @@ def test_memory_grows_with_context():
         assert longer.kv_capacity_requests <= result.kv_capacity_requests
 
 
+def test_a_longer_prompt_is_never_quicker():
+    rng = random.Random(8)
+    for result in cases(8, 600):
+        deployment = result.deployment
+        setup = dataclasses.replace(deployment.setup, memory_fraction=None)
+        tokens = result.input_tokens + rng.choice([1, result.input_tokens])
+        shorter, longer = (
+            estimate(deployment.model, deployment.device, load, setup)
+            for load in (result.load, dataclasses.replace(result.load, input_tokens=tokens))
+        )
+        if longer.fits:
+            assert longer.ttft_ms >= 0.99 * shorter.ttft_ms
+            assert longer.total_tok_s <= 1.01 * shorter.total_tok_s
+
+
+def test_one_more_user_never_costs_much_throughput_without_a_named_cause():
+    rng, named = random.Random(9), 0
+    for result in cases(9, 600):
+        users = rng.choice([result.users, 2 ** rng.randrange(10)])
+        fewer, more = again(result, users=users), again(result, users=users + 1)
+        if more.total_tok_s < 0.85 * fewer.total_tok_s:
+            assert set(more.warnings) - set(fewer.warnings)
+            named += 1
+    assert named < 30
+
+
+def test_the_working_adds_up_to_the_time_per_token():
+    for result in cases(10, 100):
+        working = explain(result)
+        assert working.decode_ms + working.others_prefill_ms == pytest.approx(result.tpot_ms)
+        assert working.others_prefill_ms >= 0
+        assert working.decode_ms == pytest.approx(working.decode.ms, rel=0.25)
+
+
 def test_littles_law_holds_for_users_in_flight():
     for result in cases(4):
         stay_s = (result.ttft_ms + result.tpot_ms * (result.output_tokens - 1)) / 1e3
@@ -102,7 +136,9 @@ def test_a_rate_below_capacity_is_served_and_latency_grows_with_it():
         light, heavy = (again(result, users=None, rate=share * most) for share in (0.2, 0.8))
         assert heavy.total_tok_s == pytest.approx(0.8 * most * result.output_tokens)
         assert heavy.ttft_ms >= light.ttft_ms
-        assert heavy.tpot_ms >= light.tpot_ms * (1 - 1e-6)
+        # Where prefills run first, a full batch admits no more of them, so replies may speed up.
+        if result.deployment.engine.mixed_batch:
+            assert heavy.tpot_ms >= light.tpot_ms * (1 - 1e-6)
         assert again(result, users=None, rate=1.5 * most).ttft_ms > heavy.ttft_ms
 
 

@@ -34,12 +34,13 @@ STARTING = {
     "draft": {"draft": "heads"},
     "draft_tokens": {"draft": "heads", "draft_tokens": 7},
 }
-DESCRIBING = "engine engine_version engine_date weights_gib memory price prices profile acceptance"
+DESCRIBING = "engine engine_version engine_date weights_gib memory price prices profile"
+OF_A_DRAFT = "acceptance accept_length"
 ONLY_LLAMACPP = "backend flash_attention cpu_layers cpu_experts host"
 
 
 def test_every_option_is_known_to_start_a_server_or_not():
-    known = {*STARTING, *DESCRIBING.split(), *ONLY_LLAMACPP.split()}
+    known = {*STARTING, *DESCRIBING.split(), *OF_A_DRAFT.split(), *ONLY_LLAMACPP.split()}
     assert {spec.field for spec in SETUP_OPTIONS} == known
 
 

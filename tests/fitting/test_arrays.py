@@ -10,6 +10,7 @@ from tokroof import InputError, Load, Setup
 from tokroof.core.predict import predict
 from tokroof.engines.resolve import deploy
 from tokroof.fitting.arrays import Questions, stack
+from tokroof.fitting.effects import EFFECTS
 from tokroof.fitting.speed import with_constants
 from tokroof.inputs.constants import all_constants
 
@@ -84,7 +85,9 @@ def test_slopes_include_a_constants_effect_through_the_draft():
     column = [each.name for each in all_constants()].index("layer_s = all")
     nudge = 1e-5 * np.eye(len(logs))[column]
     by_difference = (asked.predict(logs + nudge) - asked.predict(logs)) / 1e-5
-    slopes = asked.slopes(logs, nudge > 0)[:, :, column]
+    slopes = asked.slopes(logs, np.zeros((len(by_difference), len(EFFECTS))), nudge > 0)[
+        :, :, column
+    ]
     assert slopes == pytest.approx(by_difference, abs=2e-3)
 
 

@@ -12,6 +12,7 @@ from tokroof import Load, Setup, estimate, score
 from tokroof.core.predict import predict
 from tokroof.fitting import capacity, widths
 from tokroof.fitting.refit import usable_samples
+from tokroof.fitting.score import figure
 from tokroof.fitting.speed import SpeedFit, with_constants
 from tokroof.fitting.table import METRICS, read_measurements
 from tokroof.inputs.constants import all_constants, definitions, fitted
@@ -64,12 +65,48 @@ def test_logged_kv_capacities_are_matched(shared, tables):
 
 def test_every_constant_is_defined_fitted_and_within_its_bounds():
     constants = all_constants()
-    assert len(constants) <= 200
+    assert len(constants) <= 210
     assert fitted()["constants"].keys() == {constant.name for constant in constants}
     for constant in constants:
         assert constant.low <= constant.prior <= constant.high
         assert 0.999 * constant.low <= fitted()["constants"][constant.name] <= 1.001 * constant.high
     assert all(each.unit and each.meaning for each in definitions().values())
+
+
+def test_a_factor_that_one_team_alone_supports_has_a_neutral_prior(shared, tables):
+    folders = [shared / "measurements" / name for name in ("scored", "more", "clusters")]
+    rows = usable_samples(read_measurements(folders, tables[1]), fitted()["constants"])
+    problem = SpeedFit([sample for sample in rows if sample.is_fitted])
+    logs = problem.priors.copy()
+    logs[: len(all_constants())] = np.log([fitted()["constants"][c.name] for c in all_constants()])
+    support = problem.support(logs)
+    alone = [c for c in all_constants() if support.get(c.name) == 1 and not c.is_base]
+    assert alone
+    assert [constant.name for constant in alone if constant.prior != 1] == []
+
+
+def test_each_source_counts_once_in_its_class(tmp_path):
+    tpot = estimate("llama-3.1-8b", "h100", Load(users=8)).tpot_ms
+    ratios = [("a", 1.01)] * 9 + [("b", 1.1), ("c", 5)]
+    rows = [f"{name},llama-3.1-8b,h100,closed,8,512,256,{tpot / ratio},," for name, ratio in ratios]
+    others = ["d,qwen3-30b-a3b,h100,closed,8,512,256,9,,", "e,qwen3-8b,m4-max,closed,1,512,256,9,,"]
+    classes = score(write(tmp_path / "t.csv", *rows, *others)).classes
+    assert list(classes) == ["Server, dense", "Server, modern", "Local"]
+    dense = classes["Server, dense"]["tpot_ms"]
+    assert (dense.sources, dense.rows) == (3, 11)
+    assert (dense.median, dense.coverage) == pytest.approx((0.1, 2 / 3))
+
+
+@pytest.mark.parametrize(
+    ("column", "cell"), [("dp", "8"), ("prefill_workers", "1"), ("speculative", "ngram")]
+)
+def test_a_row_with_a_feature_that_we_lack_is_unanswered(tmp_path, column, cell):
+    path = tmp_path / "t.csv"
+    row = "llama-3.1-8b,h100,8,512,256,9"
+    path.write_text(
+        f"model,gpu,concurrency,input_tokens,output_tokens,tpot_ms,{column}\n{row},{cell}\n{row},"
+    )
+    assert [each.line for each in score(path).unanswered] == [2]
 
 
 def test_errors_are_relative_and_an_unanswered_row_counts_as_wholly_wrong(tmp_path):
@@ -157,27 +194,31 @@ def test_a_damaged_table_is_scored_or_refused(tmp_path, cli):
 
 
 def test_the_fit_runs_the_predictors_own_formulas(samples):
-    some = samples[::7]
+    some = [sample for sample in samples if sample.is_fitted][::7]
     problem = SpeedFit(some)
-    logs = np.log([fitted()["constants"][constant.name] for constant in all_constants()])
+    logs = problem.priors.copy()
+    logs[: len(all_constants())] = np.log([fitted()["constants"][c.name] for c in all_constants()])
     one_by_one = [
-        math.log(getattr(predict(s.deployment, s.load), name) / s.measurement.measured[metric])
+        math.log(
+            figure(s.measurement, predict(s.deployment, s.load), metric).value
+            / s.measurement.measured[metric]
+        )
         for s in some
-        for metric, name in METRICS.items()
+        for metric in METRICS
         if metric in s.measurement.measured
     ]
     assert problem.errors(logs) == pytest.approx(one_by_one, abs=1e-4)
 
 
 def test_the_fit_finds_a_planted_constant_and_ignores_rows_left_out(samples):
-    some = [s for s in samples if not s.load.rate][::10]
+    some = [s for s in samples if not (s.load.rate or s.measurement.is_median)][::10]
     planted = {"step_s = vllm-v0": 3e-3}
     problem, used = SpeedFit(some), np.arange(len(some)) % 3 > 0
     for i, sample in enumerate(some):
         truth = predict(with_constants(sample.deployment, planted), sample.load)
         problem.measured[i] = np.log([getattr(truth, name) for name in METRICS.values()])
     problem.measured[~used] += 0.2
-    found = dict(zip((c.name for c in all_constants()), np.exp(problem.solve(used)), strict=True))
+    found = problem.constants(problem.solve(used))
     assert found["step_s = vllm-v0"] == pytest.approx(3e-3, rel=0.15)
     assert found["bandwidth_share = all"] == pytest.approx(0.88, rel=0.03)
 

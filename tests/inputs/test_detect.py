@@ -18,7 +18,7 @@ from tokroof.units import GIB, MIB
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the stand-ins are shell scripts")
 
 HEADER = "index, name, driver_version, memory.total [MiB], compute_cap\n"
-LAPTOP = "0, NVIDIA GeForce RTX 5070 Laptop GPU, 580.1, 8151 MiB, 12.0"
+LAPTOP = "0, NVIDIA GeForce RTX 2070 Laptop GPU, 580.1, 8151 MiB, 7.5"
 
 
 @pytest.fixture(autouse=True)
@@ -79,7 +79,7 @@ def test_a_laptop_gpu_is_not_its_namesake(cli, nvidia, tmp_path):
     assert cli("detect", "--out", path, "--json").json["device"] is None
     path.write_text(path.read_text().replace("# To add: ", ""))
     device = load_device(path)
-    assert (device.architecture, device.memory_gb) == ("Blackwell", 8)
+    assert (device.architecture, device.memory_gb) == ("Turing", 8)
 
 
 def test_auto_uses_a_saved_measurement_of_the_same_device_only(nvidia):

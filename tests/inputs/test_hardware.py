@@ -80,8 +80,8 @@ def test_every_device_is_found_by_its_slug_and_its_name():
 @pytest.mark.parametrize(
     "name",
     [
-        "RTX 5070 Laptop",
-        "NVIDIA GeForce RTX 4090 Laptop GPU",
+        "RTX 2070 Laptop",
+        "NVIDIA GeForce RTX 2080 Laptop GPU",
         "RTX 3080 Mobile",
         "RTX 2070 Max-Q",
         "RTX 3050",
@@ -104,7 +104,7 @@ def test_a_look_alike_is_never_taken(name):
 
 
 def test_a_mistyped_name_gets_suggestions(cli):
-    cli("gpus", "RTX 5070 Laptop").refused("rtx-5070", "bandwidth_gb_s")
+    cli("gpus", "RTX 2070 Laptop").refused("rtx-2070", "bandwidth_gb_s")
 
 
 def test_the_file_that_the_error_shows_works(cli, tmp_path):
@@ -195,6 +195,7 @@ def test_the_traps_in_datasheets():
 
 def test_the_catalog_has_the_reference_figures(shared):
     rows = table(shared / "hardware" / "accelerators.csv")
+    rows += table(shared / "hardware" / "more-accelerators.csv")
     assert [row["slug"] for row in rows] == [device.slug for device in all_devices()]
     for row, device in zip(rows, all_devices(), strict=True):
         tflops = float(row["bf16_tflops"] or row["fp16_fp32acc_tflops"])
@@ -230,7 +231,7 @@ def test_gpus_filters(cli):
         return {entry["device"]["slug"] for entry in cli("gpus", *words, "--json").json["gpus"]}
 
     assert slugs("H100") == {"h100-sxm", "h100-pcie", "h100-nvl"}
-    assert slugs("amd", "cpu") == {"cpu-ryzen-3700x", "cpu-epyc-7352"}
+    assert slugs("amd", "cpu") == {"cpu-ryzen-3700x", "cpu-epyc-7352", "cpu-epyc-9274f"}
     assert slugs("l4") == {"l4"}
     assert slugs("m3", "max", "--memory", "36GB") == {"m3-max-30c"}
     cli("gpus", "nvidia", "--memory", "8").refused("--memory")

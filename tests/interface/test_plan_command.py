@@ -143,7 +143,7 @@ def test_csv_has_a_row_an_option(cli):
         ("--buy --purchase-price 700", "GPU=USD"),
         ("--speedup 2", "needs --trace"),
         ("--trace none.csv --rate 2", "its own times"),
-        ("--lengths lognormal", "only with --percentile"),
+        ("--lengths normal", "choose fixed"),
         ("--api-input-price 1", "needs --api-price"),
     ],
 )

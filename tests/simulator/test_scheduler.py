@@ -270,7 +270,7 @@ def test_real_step_times_give_the_plain_schedulers_means(model, gpu, setup):
         start_server(deployment, load).replica,
         scheduler_config(deployment, batch=False),
     )
-    requests = draw(load, "uniform", 0.8, seed=1)
+    requests = draw(dataclasses.replace(load, lengths="uniform", spread=0.8), seed=1)
     fast = play(replica, config, requests)
     _, first_s, end_s, _ = play_plainly(replica, config, requests, 1, step)
     assert fast.first_token_s == pytest.approx(first_s, rel=0.01)

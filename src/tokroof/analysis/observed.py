@@ -30,6 +30,7 @@ Results = Measurements | StrPath
 
 MAX_POINTS = 200
 LENGTHS = ("input_tokens", "output_tokens", "context_tokens")
+_DISTRIBUTION = ("lengths", "spread")  # results give only the means of lengths
 _KINDS = ("users", "rate", "batch")
 _SETTINGS = (
     "engine",
@@ -120,7 +121,15 @@ def observe(
     deployment = _deploy(model, device, setup, chosen, remarks)
     if failed := sum(point.failed or 0 for point in points):
         warnings.append(f"{plural(failed, 'request')} failed; the speeds are those of the rest.")
-    observations = tuple(map(_observation, _overridden(points, load)))
+    points = _overridden(points, load)
+    if load.lengths == "fixed" and any(map(_has_varied_replies, points)):
+        notes.append(
+            remark(
+                "The replies' mean length isn't whole, so lengths varied. This guesses a uniform "
+                "spread of half the mean; give the real one with {lengths} and {spread}."
+            )
+        )
+    observations = tuple(_observation(point, load) for point in points)
     return Observed(deployment, observations, tuple(notes), tuple(warnings))
 
 
@@ -281,6 +290,7 @@ def _overridden(points: list[Point], load: Load) -> list[Point]:
         item.name: value
         for item in dataclasses.fields(load)
         if (value := getattr(load, item.name)) != item.default
+        if item.name not in _DISTRIBUTION
     }
     for name in LENGTHS:
         if name in typed:
@@ -309,8 +319,13 @@ def _overridden(points: list[Point], load: Load) -> list[Point]:
     ]
 
 
-def _observation(point: Point) -> Observation:
+def _has_varied_replies(point: Point) -> bool:
+    return not math.isclose(point.output_tokens, round(point.output_tokens))
+
+
+def _observation(point: Point, typed: Load) -> Observation:
     hit = point.prefix_hit or 0
+    is_guessed = typed.lengths == "fixed" and _has_varied_replies(point)
     completed = max((point.requests or 0) - (point.failed or 0), 0)
     try:
         load = Load(
@@ -323,6 +338,8 @@ def _observation(point: Point) -> Observation:
             requests=None if point.batch else completed or None,
             arrivals="even" if point.arrivals == "even" else "poisson",
             prefix_hit=hit if hit >= LEAST_PREFIX_HIT else 0,
+            lengths="uniform" if is_guessed else typed.lengths,
+            spread=None if is_guessed else typed.spread,
         )
     except InputError as error:
         raise InputError(

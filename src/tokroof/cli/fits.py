@@ -20,6 +20,7 @@ _FOR_ONE_MODEL = (
     "draft",
     "draft_tokens",
     "acceptance",
+    "accept_length",
     "host",
     "cpu_layers",
     "cpu_experts",

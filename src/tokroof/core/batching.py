@@ -86,8 +86,7 @@ def prefill_chunk(
     fair_share = limits.token_budget * prefill / (prefill + reply_tokens)
     beside_decodes = xp.max(limits.token_budget - (batch_size - 1) * decode_tokens, fair_share)
     room = xp.where(limits.mixed_batch, beside_decodes, limits.token_budget)
-    whole_prompts = xp.max(xp.floor(room / prefill), 1) * prefill
-    room = xp.where(limits.chunked_prefill, room, whole_prompts)
+    room = xp.where(limits.chunked_prefill, room, xp.max(room, prefill))
     # A prompt's last, partial chunk is a step too, so its chunks share its tokens evenly.
     own_chunk = prefill / xp.ceil(prefill / room)
     return xp.min(own_chunk + waiting_tokens - prefill, room)

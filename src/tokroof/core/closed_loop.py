@@ -16,6 +16,7 @@ from tokroof.core.lengths import Lengths
 from tokroof.core.replica import Replica
 
 _DRAFT_VARIANCE = 0.15**2  # a guess at how the accept length varies from request to request
+_PREFILL_BOUND_SHARE = 0.2  # of a cycle in decode steps, below which prefills set its pace
 
 
 def serve_closed(
@@ -119,6 +120,9 @@ def _scheduling_lag_s(
     # Users in lockstep arrive just behind each other, so they meet each other's prefill steps.
     past_first_step = xp.max(1 - replica.limits.token_budget / (batch_size * lengths.prefill), 0)
     meets_prefill = _lockstep_share(replica, lengths) * past_first_step
+    # Where the server does little but prefill, that wait keeps it busy and adds nothing.
+    decode_share = num_decode_steps(replica, lengths) * steady.decode.seconds / steady.seconds
+    meets_prefill = meets_prefill * xp.min(decode_share / _PREFILL_BOUND_SHARE, 1)
     step_s = mean_step_s + meets_prefill * xp.max(steady.prefill_step_s - mean_step_s, 0)
     return xp.where(batch_size > 1, replica.coefficients.lag_steps * step_s, 0)
 

@@ -22,6 +22,8 @@ from tokroof.core.specs.profile import METRICS
 from tokroof.core.step import Step, bottleneck
 from tokroof.units import plural, show_bytes, show_number, usd_per_million
 
+_CLIFF = 1.05  # a smaller batch is worth a warning if it is this many times faster
+
 
 def predict(
     deployment: Deployment, load: Load, price: Price | None = None, price_notes: Sequence[str] = ()
@@ -93,7 +95,7 @@ def _speeds(
     _, prefill = lone_prefill(replica, traffic.lengths)
     overloaded = bool(load.rate and load.rate >= served.max_rate)
     _remark_on_load(load, server, served, overloaded, warnings)
-    _remark_on_graphs(replica, traffic.lengths, served, warnings)
+    _remark_on_cliffs(replica, traffic.lengths, served, warnings)
 
     basis = deployment.evidence.basis
     decode_limits = served.decode.seconds_by_limit()
@@ -186,22 +188,29 @@ def _remark_on_setup(
         notes.append("The batch runs in process: the first token comes after all of its prompts.")
 
 
-def _remark_on_graphs(
+def _remark_on_cliffs(
     replica: Replica, lengths: Lengths, served: Served, warnings: list[str]
 ) -> None:
-    """Name the fall in throughput just past the largest CUDA graph, where there is one."""
-    graph_seqs = replica.limits.max_graph_seqs
-    if not 1 <= graph_seqs < served.running:
-        return
-    graphed_s = decode_step(replica, lengths, graph_seqs).seconds
-    if served.decode.seconds / served.running > graphed_s / graph_seqs:
-        warnings.append(
-            remark(
-                "The engine records CUDA graphs for up to {seqs:,.0f} requests. Past that the host "
-                "launches every kernel, so {max_seqs} {seqs:.0f} would be faster.",
-                seqs=graph_seqs,
+    """Name the cause where a smaller batch would decode more tokens a second than this one."""
+    limits = replica.limits
+    causes = {
+        limits.max_vector_tokens // (1 + replica.num_draft_tokens): (
+            "the engine's matrix-vector kernels give way to tiled ones, which are mostly padding"
+        ),
+        limits.max_graph_seqs: "a step has no CUDA graph, and the host launches every kernel",
+    }
+    request_s = served.decode.seconds / max(served.running, 1)
+    for seqs, cause in causes.items():
+        is_past = 1 <= seqs < served.running
+        if is_past and request_s > _CLIFF * decode_step(replica, lengths, seqs).seconds / seqs:
+            warnings.append(
+                remark(
+                    "Past {requests} at once, {cause}. Decoding is faster with {max_seqs} {seqs:.0f}.",
+                    requests=plural(int(seqs), "request"),
+                    cause=cause,
+                    seqs=seqs,
+                )
             )
-        )
 
 
 def _remark_on_load(

@@ -2,19 +2,21 @@
 
 import functools
 import itertools
+import math
 from typing import NamedTuple
 
 from tokroof.core.kv_cache import kv_layout
 from tokroof.core.memory import Memory, footprint
 from tokroof.core.replica import Limits, Replica, StageWork
 from tokroof.core.specs.deployment import Deployment, Stage
-from tokroof.core.specs.engine import Engine, Graphs
+from tokroof.core.specs.engine import Engine, Footprint, Graphs
 from tokroof.core.specs.formats import CacheFormat
 from tokroof.core.specs.load import Load
 from tokroof.core.specs.model import Model, WeightBytes
 from tokroof.core.work import count_work
 
 LARGEST_MEMORY_FRACTION = 0.98  # the most that logged runs have started with
+_LEAST_CACHE_TOKENS = 1024  # a cache that holds fewer is of little use under any load
 
 
 class Server(NamedTuple):
@@ -74,13 +76,12 @@ def _start(
         deployment.device, used, token_budget=token_budget, tp=layout.tp, pp=layout.pp
     )
     fraction = setup.memory_fraction or default_fraction
-    cache_bytes = engine.kv_cache_bytes(used, fraction)
     request_bytes = kv_layout(deployment).request_bytes(max_context)
-    is_raised = False
-    if cache_bytes < request_bytes and not setup.memory_fraction:
-        fraction = max(fraction, LARGEST_MEMORY_FRACTION)
-        cache_bytes = engine.kv_cache_bytes(used, fraction)
-        is_raised = cache_bytes >= request_bytes
+    if not setup.memory_fraction:
+        fraction = _sufficient_fraction(deployment, used, default_fraction, request_bytes)
+    cache_bytes = engine.kv_cache_bytes(used, fraction)
+    is_raised = not setup.memory_fraction and fraction > default_fraction
+    is_raised = is_raised and cache_bytes >= request_bytes
 
     speculation = deployment.speculation
     draft = speculation and _start(speculation.draft, max_context, unchunked_prompt, batch_size)
@@ -103,6 +104,28 @@ def _start(
     return Server(
         replica, memory, max_context, token_budget, max_seqs, fraction, default_fraction, is_raised
     )
+
+
+def _sufficient_fraction(
+    deployment: Deployment, used: Footprint, default: float, request_bytes: float
+) -> float:
+    """The default memory share, raised if it leaves too small a cache.
+
+    A long request raises it only as far as that request needs. Otherwise a longer prompt would
+    get room for a larger batch, and seem quicker.
+    """
+    engine, largest = deployment.engine, max(default, LARGEST_MEMORY_FRACTION)
+    at_default = engine.kv_cache_bytes(used, default)
+    at_largest = engine.kv_cache_bytes(used, largest)
+    least_bytes = kv_layout(deployment).request_bytes(_LEAST_CACHE_TOKENS)
+    if at_default < least_bytes or at_largest < request_bytes:
+        return largest
+    if at_default >= request_bytes:
+        return default
+    needed = default + (largest - default) * (request_bytes - at_default) / (
+        at_largest - at_default
+    )
+    return min(math.ceil(needed * 1000) / 1000, largest)
 
 
 @functools.lru_cache(maxsize=8192)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from tokroof.core.batching import ENDLESS, Served
+from tokroof.core.batching import ENDLESS, Served, tpot_parts
 from tokroof.core.replica import Replica
 from tokroof.core.serving import Traffic, serve_traffic
 from tokroof.core.specs.deployment import Deployment
@@ -28,6 +28,7 @@ _BATCHED_SEQS = 1.5
 _DEEP_TOKENS = 16_384
 _HOST_BOUND_SHARE = 0.4
 _NEAR_SATURATION = 0.9
+_STALL_EXPONENT = 0.4  # chosen so that the range holds the simulator's mean
 
 
 class Case(NamedTuple):
@@ -93,6 +94,10 @@ def ranges(
         most_tok_s = rate * lengths.output
         if traffic.requests >= ENDLESS:  # it serves all that arrives, unless its capacity is less
             total_low = min(total_tok_s, served.max_rate * lengths.output / total_spread)
+        if not replica.limits.mixed_batch:
+            # Where prefills run first, a little more load stalls the decodes for much longer.
+            stall = (served.tpot_s / tpot_parts(replica, served)[0]) ** _STALL_EXPONENT
+            tpot_low, tpot_high = max(tpot_low / stall, least_tpot_ms), tpot_high * stall
         if 1 / tpot_spread < rate / served.max_rate < tpot_spread:
             # The true capacity may lie on either side of the rate, and the queue depends on which.
             lighter = serve_traffic(replica, traffic._replace(rate=rate / tpot_spread))

@@ -58,7 +58,7 @@ class Work:
     attention: AttentionWork
     state_bytes: Count  # of one sequence's recurrent layers
     activation_bytes: Count  # one pass over a token's activations
-    logit_bytes: float  # one token's logits, which every GPU of the group holds whole
+    logit_bytes: Count  # one token's logits, which every GPU of the group holds whole
     hidden_bytes: float  # one token's hidden state
     num_blocks: float  # attention, recurrent and feed-forward blocks; each ends in an all-reduce
     num_expert_layers: float

@@ -88,7 +88,7 @@ class Rules(EngineRules):
         return max(peak, device.int8_ops or 0) if as_integers else peak
 
     def attends_on_shaders(self, device: Device) -> bool:
-        """On Metal, only its matmuls use the M5's matrix units."""
+        """On Metal, the builds that were measured use the M5's matrix units only for matmuls."""
         return device.vendor == "Apple"
 
     def tags_on(self, device: Device) -> set[str]:
@@ -128,7 +128,7 @@ class Rules(EngineRules):
                 program += _model_arguments(speculation.draft, notes, is_draft=True)
                 settings["draft_method"] = "draft-simple"
             else:
-                notes.append("The GGUF must hold the model's MTP heads.")
+                notes.append("This drafts with the model's MTP layer, which the GGUF must hold.")
                 settings["draft_method"] = "draft-mtp"
         return Command(program, settings)
 

@@ -21,7 +21,7 @@ from tokroof.engines.tags import tags_for
 from tokroof.errors import InputError, UnsupportedError
 from tokroof.inputs.constants import shipped_coefficients
 from tokroof.inputs.files import StrPath
-from tokroof.inputs.formats import weight_bytes
+from tokroof.inputs.formats import is_for_experts, weight_bytes
 from tokroof.inputs.hardware.catalog import load_device
 from tokroof.inputs.models.load import load_model
 from tokroof.inputs.profiles import load_profile
@@ -119,7 +119,8 @@ def _stored_bytes(
     is_gguf = engine.own_family == "gguf"
     usual = weight_bytes(model, weights, gguf=is_gguf)
     if gib is None:
-        if weights.approximate and weights.name != model.weights:
+        is_guess = weights.approximate or is_for_experts(model, weights)
+        if is_guess and weights.name != model.weights:
             remarks.notes.append(
                 remark(
                     "The size of {name} is a guess; give it with {weights_gib}.", name=weights.name

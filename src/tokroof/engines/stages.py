@@ -10,13 +10,15 @@ from tokroof.core.specs.formats import WeightFormat
 from tokroof.core.specs.model import Model
 from tokroof.core.specs.setup import Setup
 from tokroof.engines.base import EngineRules
-from tokroof.inputs.formats import weight_format
+from tokroof.inputs.formats import weight_bytes, weight_format
 from tokroof.inputs.hardware.catalog import all_devices
 
 PCIE_BYTES_S = 31.5e9  # PCIe 4.0 x16
 _FASTEST_HOST_LINK_BYTES_S = 2 * PCIE_BYTES_S  # PCIe 5.0 x16
 _NETWORK_BYTES_S = 50e9  # one 400 Gb/s port for each GPU, between servers
 _DESKTOP_NETWORK_BYTES_S = 10e9  # Thunderbolt 5, between machines that have no GPU link
+
+_MOSTLY_WIDE_BYTES = 1.75  # a parameter, where 2 is all in 16 bits
 
 # For a device whose datasheet doesn't say.
 _TYPICAL_SUSTAINED_SHARE = 0.8
@@ -53,8 +55,9 @@ def choose_peaks(
         peak = engine.matmul_peak(device, weight_format(format_name), backend)
         return (peak or device.half_flops) / device.half_flops
 
-    # A checkpoint that is named for its experts' format keeps the rest in 16 bits, unless in GGUF.
-    only_experts = model.fixed_expert_format == weights.name and engine.own_family != "gguf"
+    # A checkpoint may be named for its experts' format and keep the rest in 16 bits.
+    dense_bytes = weight_bytes(model, weights, gguf=engine.own_family == "gguf").dense
+    only_experts = weights.bits < 16 and dense_bytes > _MOSTLY_WIDE_BYTES * model.dense_parameters
     dense_speedup = speedup("bf16" if only_experts else weights.name)
     tensor_core_speedup = _TYPICAL_TENSOR_CORE_SPEEDUP if device.matrix_units else 1
     shader_flops = device.fp32_flops or device.half_flops / tensor_core_speedup

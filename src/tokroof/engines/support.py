@@ -20,6 +20,11 @@ def check_device(engine: EngineRules, device: Device, remarks: Remarks) -> None:
     if reason := engine.obstacle(device):
         what = f"run on the {device.name}: {reason}"
         engine.refuse(what, fix=engine.alternative, option="engine", remarks=remarks)
+    if engine.is_server and device.matrix_units and engine.attends_on_shaders(device):
+        remarks.notes.append(
+            f"On the {device.name}, this {engine.title} runs attention without the tensor cores, "
+            "so long prompts are slow."
+        )
 
 
 def choose_backend(engine: EngineRules, device: Device, asked: str | None) -> str:

@@ -131,7 +131,11 @@ def refit(
         groups=_summary(samples, by_fold, refused),
         sources=by_team,
         coverage={metric: coverage(by_team.answers, metric) for metric in by_team.metrics},
-        support=problem.support(solutions[0]),
+        support={
+            name: teams
+            for name, teams in problem.support(solutions[0]).items()
+            if name not in memory
+        },
         memory=summarize_errors([size / log.logged_bytes for log, size in sizes]),
         memory_misses=tuple(
             f"{log.deployment.model.name}: {size / GIB:.1f} GiB for {log.logged_bytes / GIB:.1f}"

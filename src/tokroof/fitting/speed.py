@@ -24,7 +24,8 @@ TAIL = 1.5  # degrees of freedom of the Student's t loss
 EVIDENCE = 600  # what all the rows weigh against the priors, in independent measurements
 GROUP_POWER, SOURCE_POWER = 0.85, 0.45  # a group or source of n rows weighs n to this power
 TYPICAL_WEIGHT = 1.5  # for recent engines with default limits, which is what users run
-ROUNDS, INNER_ROUNDS, LONGEST_STEP = 12, 6, 0.7
+ROUNDS, INNER_ROUNDS, LONGEST_STEP = 20, 6, 0.7
+_CONVERGED = 2e-4  # the share of the loss that a round must remove for another to follow
 _EFFECT_BOUNDS = (0.1, 10.0)
 _NOTABLE_SLOPE = 0.05  # a constant that moves a row less than this isn't measured by it
 
@@ -183,12 +184,12 @@ class SpeedFit:
         loss = self._loss(logs, errors, weights)
         for _ in range(ROUNDS):
             step, before = self.advance(logs, errors, self.slopes(logs), weights), loss
-            for share in (1, 0.5, 0.2):
+            for share in (1, 0.5, 0.2, 0.05):
                 tried = self.errors(logs + share * step)
                 if (less := self._loss(logs + share * step, tried, weights)) < loss:
                     logs, errors, loss = logs + share * step, tried, less
                     break
-            if before - loss < 1e-3 * loss:
+            if before - loss < _CONVERGED * loss:
                 break
         return logs
 

@@ -111,7 +111,7 @@ def _in(model: Model, fmt: WeightFormat) -> WeightBytes:
     """Sizes outside GGUF. Only MLX quantises the head and the embeddings."""
     quantised = fmt.bits / 8
     plain = quantised if fmt.family in ("float", "mlx") else 2
-    only_experts = model.fixed_expert_format == model.weights
+    only_experts = model.fixed_expert_format == model.weights or is_for_experts(model, fmt)
     routers = sum(n * model.hidden * block.experts for n, block in model.expert_blocks)
     matrices = 0 if only_experts else max(model.dense_parameters - routers - _norms(model), 0)
     return WeightBytes(
@@ -120,6 +120,11 @@ def _in(model: Model, fmt: WeightFormat) -> WeightBytes:
         head=model.head_parameters * plain,
         lookup=model.lookup_parameters * plain,
     )
+
+
+def is_for_experts(model: Model, fmt: WeightFormat) -> bool:
+    """NVIDIA's NVFP4 checkpoints of expert models keep all but the routed experts in 16 bits."""
+    return fmt.family == "nvfp4" and bool(model.expert_layers)
 
 
 def _norms(model: Model) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from tokroof.analysis.compare import Comparison, Gap, Side
 from tokroof.analysis.gaps import FACTORS
 from tokroof.core.estimate import Estimate
-from tokroof.core.remarks import Kind, kind_of
+from tokroof.core.remarks import Kind, kind_of, remark
 from tokroof.inputs.hardware.prices import stale_note
 from tokroof.report.document import Block, Document, Grid, Text, footnotes
 from tokroof.report.estimate import basis_words, cost, figure, price_source, record, software, span
@@ -98,11 +98,26 @@ def _side_note(side: Side) -> str:
     return f"{note} {price}. Based on {basis_words(point.basis)}."
 
 
+def _batch_limit_note(side: Side) -> str | None:
+    """A batch limit that makes users queue is part of a gap's overheads, so it is named."""
+    point = side.points[-1]
+    if not (_has_queue(point) and point.running == point.max_seqs):
+        return None
+    return remark(
+        "{side}: {engine} has {slots} ({max_seqs}), so the other users wait. "
+        "In a gap, that limit counts under overheads.",
+        side=side.label,
+        engine=point.deployment.engine.title,
+        slots=plural(point.max_seqs, "slot"),
+    )
+
+
 def _notes(sides: Sequence[Side]) -> list[str]:
     firsts = [side.points[0] for side in sides]
     notes = []
     if any(_has_queue(point) for side in sides for point in side.points):
         notes.append("A user who waits in a queue gets the speed shown once the reply begins.")
+    notes += filter(None, map(_batch_limit_note, sides))
     notes += map(_side_note, sides)
     # Each side has its own note for an old price. One note stands for them all.
     notes += [

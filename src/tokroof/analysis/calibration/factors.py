@@ -41,8 +41,10 @@ GROUPS = {
     "decode attention": Group(0.25, rates=("cache_bandwidth_share", "decode_attention_share")),
     "prompt attention": Group(0.3, rates=("prefill_attention_share",)),
     "interconnect": Group(0.3, ("link_latency_s",), ("link_share",)),
-    "each step": Group(0.4, ("layer_s", "expert_layer_s", "mixer_layer_s", "step_s")),
-    "kernel launches": Group(0.4, ("launch_s", "expert_launch_s")),
+    "each step": Group(
+        0.4, ("layer_s", "expert_layer_s", "mixer_layer_s", "mla_layer_s", "step_s", "draft_pass_s")
+    ),
+    "kernel launches": Group(0.4, ("launch_s", "expert_launch_s", "mixer_launch_s", "host_step_s")),
     "each sequence": Group(0.8, ("sequence_s", "host_sequence_s")),
     "users in step": Group(0.6, ("bunch_tokens", "bunch_steps")),
     "each request": Group(0.8, ("request_s", "prompt_token_s", "lag_steps")),

@@ -5,12 +5,13 @@ import math
 
 from tokroof.core.lengths import Lengths
 from tokroof.core.predict import predict
-from tokroof.core.replica import Replica
+from tokroof.core.replica import Replica, StageWork
 from tokroof.core.server import start_server
 from tokroof.core.serving import serve
 from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.load import MAX_USERS, Load
 from tokroof.core.step import least_token_s
+from tokroof.core.work import FLOPS_A_PARAMETER
 from tokroof.inputs.constants import ideal_coefficients
 
 _MARGIN = 1.1  # for boost clocks, on-chip caches and the clocks of a short run
@@ -21,19 +22,37 @@ _USER_COUNTS = sorted({round(2 ** (step / 8)) for step in range(8, 8 * 14)})
 
 def limit_tok_s(deployment: Deployment, load: Load, speed: str) -> float:
     """`user_tok_s` or `total_tok_s` under software that wastes nothing, all on the GPU."""
-    served = serve(_ideal(start_server(deployment, load).replica), load)
+    served = serve(_ideal(start_server(deployment, load).replica, deployment), load)
     return served.output_tok_s if speed == "total_tok_s" else 1 / served.tpot_s
 
 
-def _ideal(replica: Replica) -> Replica:
+def _ideal(replica: Replica, deployment: Deployment) -> Replica:
     """The same hardware and limits under software that wastes nothing, with nothing offloaded."""
-    routing_exponent = replica.coefficients.routing_exponent
+    own = replica.coefficients
+    speculation = deployment.speculation
     return dataclasses.replace(
         replica,
-        stages=tuple(dataclasses.replace(stage, offload=None) for stage in replica.stages),
-        coefficients=dataclasses.replace(ideal_coefficients(), routing_exponent=routing_exponent),
-        draft=replica.draft and _ideal(replica.draft),
+        stages=tuple(_narrowed(stage, deployment.weights.bits) for stage in replica.stages),
+        # Routing belongs to the model, and the course of a run to the load.
+        coefficients=dataclasses.replace(
+            ideal_coefficients(),
+            routing_exponent=own.routing_exponent,
+            routing_skew=own.routing_skew,
+            ramp_share=own.ramp_share,
+        ),
+        draft=_ideal(replica.draft, speculation.draft) if replica.draft and speculation else None,
     )
+
+
+def _narrowed(stage: StageWork, bits: float) -> StageWork:
+    """A tuned engine may quantise, as it loads them, the layers that a checkpoint left wide."""
+    work, bytes_a_flop = stage.work, bits / 8 / FLOPS_A_PARAMETER
+    narrow = dataclasses.replace(
+        work,
+        dense_bytes=min(work.dense_bytes, work.dense_flops * bytes_a_flop),
+        head_bytes=min(work.head_bytes, work.head_flops * bytes_a_flop),
+    )
+    return dataclasses.replace(stage, work=narrow, offload=None)
 
 
 def is_impossible(deployment: Deployment, load: Load, measured: dict[str, float]) -> bool:
@@ -42,7 +61,7 @@ def is_impossible(deployment: Deployment, load: Load, measured: dict[str, float]
     Only speculation, which yields several tokens a read, or a prefix cache could.
     """
     server = start_server(deployment, load)
-    replica = _ideal(server.replica)
+    replica = _ideal(server.replica, deployment)
     # The acceptance of any draft is a guess, so grant every drafted token.
     replica = dataclasses.replace(replica, accept_length=replica.num_draft_tokens + 1)
     least_tpot_ms = 1e3 * least_token_s(replica, Lengths.of(load).context)
