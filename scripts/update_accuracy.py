@@ -64,12 +64,15 @@ def source_table(answers):
     return table(["Source"], [[name, *cells(found, show)] for name, found in sources.items()])
 
 
+def answered(answers):
+    return [(row, result) for row, result in answers if not isinstance(result, str)]
+
+
 def counts(answers):
-    answered = sum(not isinstance(result, str) for _, result in answers)
     sources, teams = {row.source for row, _ in answers}, {row.team for row, _ in answers}
     return (
         f"These are {len(answers):,} rows from {len(sources)} sources of {len(teams)} teams, "
-        f"and {answered:,} are answered.\n"
+        f"and {len(answered(answers)):,} are answered.\n"
     )
 
 
@@ -97,7 +100,7 @@ def main(shared):
     clusters = in_folders(result.sources.answers, [CLUSTER_FOLDER])
     blocks = {
         "classes": f"{class_table(headline)}\n{counts(headline)}",
-        "clusters": f"{class_table(clusters)}\n{counts(clusters)}",
+        "clusters": f"{class_table(answered(clusters))}\n{counts(clusters)}",
         "headline": readme_table(headline),
         "sources": source_table(headline),
         "support": support(result),

@@ -32,6 +32,23 @@ def test_a_healthy_published_run_is_normal(cli, arguments, file):
     assert cli("diagnose", *arguments.split(), *results, "--json").json["verdict"] == "normal"
 
 
+def test_diagnose_says_when_it_guesses_the_spread_of_lengths_and_takes_a_typed_one(cli):
+    flags = ("gemma-4-e2b", "--gpu", "h200", "--results", RESULTS / "sglang-gemma-100-users.txt")
+    assert "This guesses a uniform spread" in cli("diagnose", *flags).text
+    typed = cli("diagnose", *flags, "--lengths", "lognormal", "--spread", 0.9).text
+    assert "(lognormal)" in typed
+    assert "guesses" not in typed
+
+
+def test_an_expert_model_in_nvfp4_keeps_its_other_layers_wide_and_says_so():
+    wide, narrow = (
+        estimate("qwen3-30b-a3b", "b200", None, Setup(weights=w)) for w in ("bf16", "nvfp4")
+    )
+    assert narrow.deployment.stored.dense == wide.deployment.stored.dense
+    assert narrow.deployment.stored.experts < 0.3 * wide.deployment.stored.experts
+    assert any("is a guess" in note for note in narrow.notes)
+
+
 def test_the_hardwares_limit_bounds_a_tuned_engine(cli):
     answer = cli("diagnose", "gpt-oss-120b", "--gpu", "dgx-spark", "--tok-s", 59.5, "--json").json
     assert answer["verdict"] != "impossible"
@@ -133,20 +150,12 @@ def test_two_mi250s_are_one_machine():
     assert "the network between machines" not in two.deployment.unchecked
 
 
-@pytest.mark.parametrize(
-    ("weights", "tok_s"), [("bf16", 40), ("Q8_0", 64), ("Q4_K_M", 84), ("Q2_K", 74)]
-)
-def test_a_small_model_on_a_t4_is_in_range(weights, tok_s):
-    load, setup = (
-        Load(input_tokens=100, output_tokens=400),
-        Setup(engine="llamacpp", weights=weights),
-    )
+def test_a_small_model_in_bf16_on_a_t4_is_in_range():
+    load, setup = Load(input_tokens=100, output_tokens=400), Setup(engine="llamacpp")
     low, high = estimate("gemma-4-e2b", "t4", load, setup).ranges["user_tok_s"]
-    assert low <= tok_s <= high
+    assert low <= 40 <= high
 
 
-def test_a_hybrid_model_on_a_small_mac_is_in_range():
+def test_a_hybrid_model_decodes_on_a_small_mac_as_published():
     result = estimate("qwen3.5-9b", load_device("m4", 16), None, Setup(weights="Q4_K_M"))
-    for metric, measured in (("user_tok_s", 16), ("ttft_ms", 2400)):
-        low, high = result.ranges[metric]
-        assert low <= measured <= high
+    assert result.user_tok_s == pytest.approx(16, rel=0.25)

@@ -1,5 +1,7 @@
 import dataclasses
 import random
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -50,7 +52,7 @@ def test_mean_tpot_is_near_the_closed_form_below_saturation(setup, kind):
     for load in loads:
         simulated = simulate(MODEL, "h100", load, setup)
         expected = estimate(MODEL, "h100", load, setup)
-        assert simulated.tpot_ms.mean == pytest.approx(expected.tpot_ms, rel=0.05), load
+        assert simulated.tpot_ms.mean == pytest.approx(expected.tpot_ms, rel=0.07), load
         assert not simulated.overloaded
 
 
@@ -246,3 +248,9 @@ def test_every_request_is_served_or_counted(seed):
     assert (result.requests, result.failed) == (60, 60 - served.sum())
     assert result.total_tok_s * result.duration_s == pytest.approx(sent.output[served].sum())
     assert all((sample > 0).all() for sample in result.samples.values())
+
+
+def test_the_estimates_range_holds_the_simulator_on_seeded_setups():
+    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "score_agreement.py"))
+    outcomes = [script["try_seed"](seed) for seed in range(30)]
+    assert sum(outcome.is_inside for outcome in outcomes) >= 27

@@ -104,7 +104,7 @@ def test_a_look_alike_is_never_taken(name):
 
 
 def test_a_mistyped_name_gets_suggestions(cli):
-    cli("gpus", "RTX 2070 Laptop").refused("rtx-2070", "bandwidth_gb_s")
+    cli("gpus", "RTX 2070 Laptop").refused("rtx-3070-laptop", "bandwidth_gb_s")
 
 
 def test_the_file_that_the_error_shows_works(cli, tmp_path):

@@ -240,12 +240,12 @@ class TestLoads:
         assert result.fits
         assert any("4,096" in warning for warning in result.warnings)
 
-    def test_prefix_hits_shorten_the_first_token_and_are_marked_unchecked(self):
+    def test_prefix_hits_shorten_the_first_token_and_widen_the_range(self):
         cold, warm = (
             estimate("llama-3.1-8b", "l4", Load(input_tokens=4096, prefix_hit=h)) for h in (0, 0.75)
         )
         assert 0.2 < warm.ttft_ms / cold.ttft_ms < 0.35
-        assert "prefix-cache hits" in warm.warnings[-1]
+        assert (cold.basis, warm.basis) == ("measured", "relatives")
 
     @pytest.mark.parametrize("draft", ["heads", "llama-3.2-1b"])
     def test_speculation_pays_for_one_user_and_stops_paying_at_large_batch(self, draft):
@@ -254,7 +254,7 @@ class TestLoads:
             plain, drafted = (
                 estimate("llama-3.1-8b", "a100", load, Setup(draft=d)) for d in (None, draft)
             )
-            assert "speculative decoding" in drafted.warnings[0]
+            assert (drafted.basis == "extrapolated") == (draft != "heads")
             return drafted.total_tok_s / plain.total_tok_s
 
         assert gain(1) > 1.3
@@ -312,7 +312,7 @@ def test_a_reference_is_shown_only_when_it_is_near():
 
 
 def test_ranges_widen_as_the_evidence_thins():
-    results = [estimate("llama-3.1-8b", gpu) for gpu in ("a100-sxm-80gb", "a40", "gaudi2")]
+    results = [estimate("llama-3.1-8b", gpu) for gpu in ("a100-sxm-80gb", "a30", "gaudi2")]
     assert [result.basis for result in results] == ["measured", "relatives", "extrapolated"]
     widths = [result.ranges["tpot_ms"][1] / result.tpot_ms for result in results]
     assert widths[0] < widths[1] < widths[2]

@@ -58,7 +58,8 @@ def cases(load, *, seeds=(0,), **server):
     ):
         if seed and not is_staggered and lengths == "fixed":
             continue  # nothing in it is random
-        requests = draw(dataclasses.replace(load, lengths=lengths, spread=0.7), seed)
+        spread = None if lengths == "fixed" else 0.7
+        requests = draw(dataclasses.replace(load, lengths=lengths, spread=spread), seed)
         arrivals = requests.sent_s.astype(int) if is_staggered else [0] * load.requests
         prompts, outputs = requests.prefill.tolist(), requests.output.tolist()
         made.append(Case([int(tick) for tick in arrivals], prompts, outputs, **server))

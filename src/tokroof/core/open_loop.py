@@ -241,10 +241,10 @@ class _OpenLoop:
         """The wait for the step in progress, and for those that are already scheduled."""
         xp, prefill_share = self.xp, self._prefill_share(pace)
         is_decoding = self._chance_of_any(self.rate * self.decode_steps * pace.mean_step_s)
-        step_s = xp.where(
-            self.is_poisson, (1 - prefill_share) * pace.decode_step_s, pace.mean_step_s
-        )
-        scheduled_s = self.replica.coefficients.lag_steps * pace.mean_step_s
+        # Where decodes stall, a request's own step spans many of the server's.
+        mean_step_s = xp.min(pace.mean_step_s, xp.max(pace.prefill.seconds, pace.decode_step_s))
+        step_s = xp.where(self.is_poisson, (1 - prefill_share) * pace.decode_step_s, mean_step_s)
+        scheduled_s = self.replica.coefficients.lag_steps * mean_step_s
         is_prefilling = self.is_poisson * prefill_share  # even arrivals miss each other's prefills
         wait_s = is_decoding * (step_s / 2 + scheduled_s) + is_prefilling * self._residual_s(
             prefill_s

@@ -98,6 +98,8 @@ def _speeds(
     _remark_on_cliffs(replica, traffic.lengths, served, warnings)
 
     basis = deployment.evidence.basis
+    if load.prefix_hit and basis == "measured":  # few measurements have prefix hits
+        basis = "relatives"
     decode_limits = served.decode.seconds_by_limit()
     overhead_share = decode_limits[Limit.OVERHEAD] / served.decode.seconds
     regime = uncertainty.traits(uncertainty.Case(deployment, load, served, overhead_share))
@@ -205,7 +207,8 @@ def _remark_on_cliffs(
         if is_past and request_s > _CLIFF * decode_step(replica, lengths, seqs).seconds / seqs:
             warnings.append(
                 remark(
-                    "Past {requests} at once, {cause}. Decoding is faster with {max_seqs} {seqs:.0f}.",
+                    "Past {requests} at once, {cause}. "
+                    "Decoding is faster with {max_seqs} {seqs:.0f}.",
                     requests=plural(int(seqs), "request"),
                     cause=cause,
                     seqs=seqs,

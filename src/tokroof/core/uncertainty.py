@@ -14,7 +14,7 @@ from tokroof.core.work import model_traits
 
 BASES = {
     "measured": "measurements of this GPU, engine and kind of model",
-    "relatives": "measurements of similar GPUs, models or formats",
+    "relatives": "measurements of similar set-ups",
     "extrapolated": "extrapolation from other set-ups",
     "calibrated": "a calibration on your server",
 }

@@ -27,11 +27,15 @@ def evidence_keys(
     model: Model,
     weights: WeightFormat,
     tags: frozenset[str],
+    *,
+    is_speculative: bool,
 ) -> Keys:
     """The engine's generation on this GPU, and its kernels for this kind of model and format."""
     generation = min(tags & OLD_GENERATIONS, default=engine)
     on_family = f"{engine}/{backend} on any {family(device)}"
     kinds = model_traits(model) or ("dense",)
+    if is_speculative:
+        kinds += ("speculation",)
     format_kind = weights.family if "quantised" in tags else "16 bits"
     return Keys(
         direct=(

@@ -86,7 +86,9 @@ def resolve(model: Model, device: Device, setup: Setup) -> Deployment:
     offload = count_offload(model, device, setup, host) if host else None
     tags = tags_for(engine, model, device, weights, cache, backend, flash_attention=flash_attention)
     unchecked = _unchecked(model, device, setup, engine, layout, cache)
-    keys = evidence_keys(engine.name, backend, device, model, weights, tags)
+    keys = evidence_keys(
+        engine.name, backend, device, model, weights, tags, is_speculative=bool(speculation)
+    )
     return Deployment(
         model=model,
         setup=setup,
@@ -221,7 +223,9 @@ def _unchecked(
     cache: CacheFormat,
 ) -> tuple[str, ...]:
     features = {
-        f"speculative decoding in {engine.title}": setup.draft and not engine.is_server,
+        # Measurements cover only a server's draft heads.
+        "speculative decoding": isinstance(setup.draft, Model)
+        or (setup.draft and not engine.is_server),
         "offloading to the CPU": setup.cpu_layers or setup.cpu_experts,
         "pipeline parallelism": layout.pp > 1,
         f"tensor parallelism in {engine.title}": layout.tp > 1 and not engine.is_server,

@@ -22,8 +22,7 @@ def check_device(engine: EngineRules, device: Device, remarks: Remarks) -> None:
         engine.refuse(what, fix=engine.alternative, option="engine", remarks=remarks)
     if engine.is_server and device.matrix_units and engine.attends_on_shaders(device):
         remarks.notes.append(
-            f"On the {device.name}, this {engine.title} runs attention without the tensor cores, "
-            "so long prompts are slow."
+            f"{device.name}: attention runs without the tensor cores, so long prompts are slow."
         )
 
 

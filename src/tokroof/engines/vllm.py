@@ -78,7 +78,7 @@ class Rules(EngineRules):
 
     @property
     def larger_fraction_hint(self) -> str:
-        return f" (vLLM also needs {self.FLAGS['fixed_cache']})" if self.margin_mib else ""
+        return f" (and vLLM's {self.FLAGS['fixed_cache']})" if self.margin_mib else ""
 
     def command(self, estimate: Estimate, notes: list[str]) -> Command:
         deployment = estimate.deployment

@@ -68,7 +68,7 @@ def range_weights(trials: Sequence[Trial]) -> dict[str, dict[str, float]]:
 
 def _miss(trial: Trial, metric: str) -> Miss:
     row, result = trial.sample.measurement, trial.result
-    regime = uncertainty.BASIS_TRAITS[result.deployment.evidence.basis] + result.regime
+    regime = uncertainty.BASIS_TRAITS[result.basis or "extrapolated"] + result.regime
     ratio = figure(row, result, metric).value / row.measured[metric]
     return Miss(row.source, regime, math.log(ratio))
 

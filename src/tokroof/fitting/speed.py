@@ -60,7 +60,13 @@ class Sample:
     def evidence_keys(self) -> Keys:
         run = self.deployment
         return evidence_keys(
-            run.engine.name, run.backend, run.device, run.model, run.weights, run.tags
+            run.engine.name,
+            run.backend,
+            run.device,
+            run.model,
+            run.weights,
+            run.tags,
+            is_speculative=bool(run.speculation),
         )
 
     @property
