@@ -31,7 +31,6 @@ from tokroof.engines.resolve import deploy
 from tokroof.errors import InputError
 from tokroof.fitting import table
 from tokroof.fitting.speed import Sample, SpeedFit
-from tokroof.inputs.constants import all_constants
 from tokroof.inputs.hardware.catalog import load_device
 
 MODELS = ("qwen3-4b", "llama-2-7b", "llama-3.1-8b", "qwen3-32b", "qwen3-30b-a3b", "llama-3.1-70b")
@@ -249,10 +248,10 @@ def covered(three, rest):
 
 def constants_without(samples, sources):
     """For each source, the speed constants fitted to all the others."""
-    problem, names = SpeedFit(samples), [constant.name for constant in all_constants()]
+    problem = SpeedFit(samples)
     for source in sources:
         logs = problem.solve(np.array([sample.source != source for sample in samples]))
-        yield source, dict(zip(names, np.exp(logs).tolist(), strict=True))
+        yield source, problem.constants(logs)
 
 
 def medians(errors):

@@ -185,7 +185,7 @@ def test_llama_server_lists_every_flag_that_is_printed(llama_bin):
         [llama_bin / "llama-server", "--help"], capture_output=True, text=True
     ).stdout.replace(",", " ")
     setup = {"weights": "Q4_K_M", "gpu_count": 2, "cpu_experts": 4, "token_budget": 4096}
-    given = flags("qwen3-30b-a3b", "3090", max_context=40960, max_seqs=64, draft="heads", **setup)
+    given = flags("qwen3-30b-a3b", "3090", max_context=40960, max_seqs=64, draft="mtp", **setup)
     assert {word for word in given if word.startswith("--")} <= set(listed.split())
 
 

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from tokroof import InputError, Load, Setup, UnsupportedError, estimate, explain, sweep
+from tokroof import InputError, Load, Setup, UnsupportedError, estimate, explain, simulate, sweep
 
 
 def test_a_7b_model_matches_its_published_speeds():
@@ -378,3 +378,18 @@ def test_a_reply_shorter_than_the_draft_still_takes_a_whole_step():
 def test_the_working_of_an_offloaded_model_counts_only_the_gpus_part():
     result = estimate("llama-3.1-8b", "rtx-3060", setup=Setup(cpu_layers=16))
     assert explain(result).decode.bytes == pytest.approx(6.98e9 + 1.05e9, rel=0.01)
+
+
+def test_varied_lengths_warn_of_the_requests_that_are_too_long():
+    load = Load(batch=2000, lengths="lognormal")
+    setup = Setup(max_context=1500)
+    warning = estimate("llama-3.1-8b", "h100", load, setup).warnings[0]
+    failed = simulate("llama-3.1-8b", "h100", load, setup).failed / 2000
+    assert int(warning.split()[1].rstrip("%")) / 100 == pytest.approx(failed, abs=0.03)
+    assert not estimate("llama-3.1-8b", "h100", Load(users=8, lengths="lognormal")).warnings
+
+
+def test_a_draft_is_named_and_must_fit_the_token_budget(cli):
+    flags = ("estimate", "llama-3.1-8b", "--gpu", "h100", "--draft", "eagle3")
+    assert "drafting with eagle3" in cli(*flags).text
+    cli(*flags, "--token-budget", 2).refused("--draft-tokens")

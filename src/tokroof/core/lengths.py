@@ -1,5 +1,7 @@
 """The lengths of a load's requests: their means, and what their spread changes."""
 
+import math
+from statistics import NormalDist
 from typing import NamedTuple
 
 from tokroof.core.arithmetic import TINY, Arithmetic
@@ -54,6 +56,19 @@ class Lengths(NamedTuple):
         deviations = (2 * xp.log(count)) ** 0.5 - _NORMAL_MAX_SHIFT
         lognormal = xp.exp(deviations * log_variance**0.5 - log_variance / 2)
         return xp.where(self.is_lognormal, xp.max(lognormal, 1), uniform)
+
+    def share_longer_than(self, tokens: float) -> float:
+        """About what share of requests are longer. It takes their totals as one distribution."""
+        varying = self.prompt + self.output
+        variance = self.variance * (self.prompt**2 + self.output**2) / varying**2
+        if not variance:
+            return float(varying > tokens)
+        if not self.is_lognormal:
+            half_width: float = varying * (3 * variance) ** 0.5
+            return min(max((varying + half_width - tokens) / (2 * half_width), 0), 1)
+        log_variance = math.log(1 + variance)
+        logs = NormalDist(math.log(varying) - log_variance / 2, log_variance**0.5)
+        return 1 - logs.cdf(math.log(tokens))
 
     def mean_inverse(self, xp: Arithmetic) -> float:
         """The mean of (mean reply / reply). A fixed delay raises the mean TPOT this much more."""

@@ -1,5 +1,6 @@
 """The only route from a deployment and a load to a prediction."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,8 @@ from tokroof.core.specs.profile import METRICS
 from tokroof.core.step import Step, bottleneck
 from tokroof.units import plural, show_bytes, show_number, usd_per_million
 
+_NOTABLE_SHARE = 0.01
+_WIDE_SPREAD = 1.5
 _CLIFF = 1.05  # a smaller batch is worth a warning if it is this many times faster
 
 
@@ -77,7 +80,8 @@ def predict(
 
 
 def lone_prefill(replica: Replica, lengths: Lengths) -> tuple[float, Step]:
-    """The tokens of a step that prefills one prompt alone, and that step."""
+    """The tokens of a step that prefills one prompt of the mean length alone, and that step."""
+    lengths = lengths._replace(variance=0)
     chunk = prefill_chunk(replica, lengths, batch_size=1, waiting_tokens=lengths.prefill)
     return chunk, prefill_step(replica, lengths, chunk, num_decodes=0)
 
@@ -96,6 +100,8 @@ def _speeds(
     overloaded = bool(load.rate and load.rate >= served.max_rate)
     _remark_on_load(load, server, served, overloaded, warnings)
     _remark_on_cliffs(replica, traffic.lengths, served, warnings)
+    if traffic.lengths.variance:
+        _remark_on_lengths(deployment, traffic.lengths, server, warnings)
 
     basis = deployment.evidence.basis
     if load.prefix_hit and basis == "measured":  # few measurements have prefix hits
@@ -188,6 +194,25 @@ def _remark_on_setup(
         )
     if (load.batch or 1) > 1 and engine.in_process_batch:
         notes.append("The batch runs in process: the first token comes after all of its prompts.")
+
+
+def _remark_on_lengths(
+    deployment: Deployment, lengths: Lengths, server: Server, warnings: list[str]
+) -> None:
+    """The fit is judged on the mean request, so say what becomes of the long ones."""
+    longest = deployment.setup.max_context or min(
+        server.capacity_requests * server.max_context, deployment.model.max_context or math.inf
+    )
+    if (share := lengths.share_longer_than(longest)) >= _NOTABLE_SHARE:
+        warnings.append(
+            f"About {share:.0%} of requests are longer than the {longest:,.0f} tokens that this "
+            "server can take. These figures count them as served; tokroof simulate refuses them."
+        )
+    if lengths.variance > _WIDE_SPREAD**2:
+        warnings.append(
+            "With so wide a spread a few requests decide the means, and these formulas may be far "
+            "off. Use tokroof simulate, with several seeds."
+        )
 
 
 def _remark_on_cliffs(

@@ -41,6 +41,8 @@ def choose_draft(
                 f"{model.name} {model.vocab:,}; choose a draft of the same family.",
                 field="draft",
             )
+        if tp > 1:
+            remarks.notes.append(f"Each GPU holds a whole copy of the draft, {asked.name}.")
         return Draft(method=None, model=asked, weights=local_weights, tp=None)
 
     method = asked.lower()

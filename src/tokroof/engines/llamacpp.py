@@ -11,7 +11,7 @@ from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.device import Device
 from tokroof.core.specs.formats import CacheFormat, WeightFormat
 from tokroof.core.specs.model import Model, WeightBytes
-from tokroof.core.specs.setup import Setup
+from tokroof.core.specs.setup import EAGLE3, Setup
 from tokroof.engines import arguments
 from tokroof.engines.base import NO_BACKEND, Command, EngineRules, Remarks
 from tokroof.errors import UnsupportedError
@@ -127,6 +127,9 @@ class Rules(EngineRules):
             if speculation.method is None:
                 program += _model_arguments(speculation.draft, notes, is_draft=True)
                 settings["draft_method"] = "draft-simple"
+            elif speculation.method == EAGLE3:
+                notes.append("Add the GGUF of EAGLE-3 heads for this model, with --model-draft.")
+                settings["draft_method"] = "draft-eagle3"
             else:
                 notes.append("This drafts with the model's MTP layer, which the GGUF must hold.")
                 settings["draft_method"] = "draft-mtp"

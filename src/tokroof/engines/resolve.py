@@ -179,6 +179,12 @@ def _speculation(
         tp=draft.tp,
     )
     tokens = int(setup.draft_tokens or DEFAULT_DRAFT_TOKENS)
+    if setup.token_budget and setup.token_budget <= tokens:
+        raise InputError(
+            f"--token-budget is {setup.token_budget}, but a step verifies {tokens + 1} tokens a "
+            "request; raise it, or lower --draft-tokens.",
+            field="token_budget",
+        )
     return Speculation(
         method=draft.method,
         draft=resolve(draft.model, device, draft_setup),

@@ -31,6 +31,7 @@ _UNMODELLED = {
 # Tables say `sharegpt` for natural lengths. Its replies' deviation is about 0.9 of their mean.
 _NATURAL_LENGTHS = {"lengths": "lognormal", "spread": 0.9}
 _PCIE = re.compile(r"([1-6])(?:\.0)?\s*x\s*(1|2|4|8|16)")
+_STATISTICS = ("", "mean", "median")
 _OLLAMA = "ollama"
 
 
@@ -84,8 +85,13 @@ def read_load(row: Row) -> Load:
         raise row.error(f"mode is {mode!r}; write one of {', '.join(kinds)}.")
     amount, *_ = kinds[mode].values()
     input_tokens, output_tokens = count(row, "input_tokens"), count(row, "output_tokens")
-    if amount is None or input_tokens is None or output_tokens is None:
-        raise row.error("it lacks its lengths, or its concurrency, requests or rate; fill them.")
+    if amount is None:
+        column = {"open": "request_rate", "offline": "requests"}.get(mode, "concurrency")
+        raise InputError(f"Its mode is {mode}, but it has no {column}; fill that in.")
+    if input_tokens is None or output_tokens is None:
+        raise InputError("It lacks its input_tokens or output_tokens; fill them in.")
+    if (statistic := row.text("statistic").lower()) not in _STATISTICS:
+        raise InputError(f"Its statistic is {statistic!r:.40}; write mean or median.")
     input_tokens = input_tokens or 1  # llama-bench writes 0 for its one start token
     return Load(
         input_tokens=input_tokens,

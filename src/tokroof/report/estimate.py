@@ -68,7 +68,10 @@ def software(estimate: Estimate) -> str:
     sizes = (("tensor", estimate.tp), ("pipeline", estimate.pp), ("expert", estimate.ep))
     layout = "".join(f", {kind} parallel {size}" for kind, size in sizes if size > 1)
     engine = f"{estimate.deployment.engine.title} {estimate.engine_version}"
-    return f"{engine}, {estimate.weights} weights, {estimate.kv_dtype} cache{layout}"
+    draft = ""
+    if speculation := estimate.deployment.speculation:
+        draft = f", drafting with {speculation.method or speculation.draft.model.name}"
+    return f"{engine}, {estimate.weights} weights, {estimate.kv_dtype} cache{layout}{draft}"
 
 
 def has_narrow_cache(estimate: Estimate) -> bool:

@@ -135,7 +135,12 @@ def why_not(problem: Problem, gpu: str) -> str:
         if variants and all(variant.refusal for variant in variants):
             return str(variants[0].refusal).rstrip(".")
         priced = any(offer.device.slug == gpu for offer in find_offers(problem.options))
-        return "the model doesn't fit" if priced else "no price is known that passes the filters"
+        if not priced:
+            return "no price is known that passes the filters"
+        is_default_share = problem.options.setup.memory_fraction is None
+        return "the model doesn't fit" + (
+            " in the default memory share" if is_default_share else ""
+        )
     best = min(idle, key=lambda latency: target.excess(*latency))
     if target.excess(*best) > 1:
         return (

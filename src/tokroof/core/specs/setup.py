@@ -131,7 +131,8 @@ class Setup:
     )
     draft: Model | str | None = option(
         PATH,
-        "Speculate with mtp (the model's own layer), eagle3, or this draft model.",
+        "Speculate with mtp (the model's own layer), eagle3, heads (whichever it has), "
+        "or this draft model.",
         metavar="MODEL",
     )
     draft_tokens: int | None = option(
