@@ -383,7 +383,7 @@ def test_the_working_of_an_offloaded_model_counts_only_the_gpus_part():
 def test_varied_lengths_warn_of_the_requests_that_are_too_long():
     load = Load(batch=2000, lengths="lognormal")
     setup = Setup(max_context=1500)
-    warning = estimate("llama-3.1-8b", "h100", load, setup).warnings[0]
+    warning = estimate("llama-3.1-8b", "h100", load, setup).warnings[-1]
     failed = simulate("llama-3.1-8b", "h100", load, setup).failed / 2000
     assert int(warning.split()[1].rstrip("%")) / 100 == pytest.approx(failed, abs=0.03)
     assert not estimate("llama-3.1-8b", "h100", Load(users=8, lengths="lognormal")).warnings
@@ -392,4 +392,4 @@ def test_varied_lengths_warn_of_the_requests_that_are_too_long():
 def test_a_draft_is_named_and_must_fit_the_token_budget(cli):
     flags = ("estimate", "llama-3.1-8b", "--gpu", "h100", "--draft", "eagle3")
     assert "drafting with eagle3" in cli(*flags).text
-    cli(*flags, "--token-budget", 2).refused("--draft-tokens")
+    assert "--token-budget leaves no room" in cli(*flags, "--token-budget", 2).text

@@ -180,10 +180,12 @@ def _speculation(
     )
     tokens = int(setup.draft_tokens or DEFAULT_DRAFT_TOKENS)
     if setup.token_budget and setup.token_budget <= tokens:
-        raise InputError(
-            f"--token-budget is {setup.token_budget}, but a step verifies {tokens + 1} tokens a "
-            "request; raise it, or lower --draft-tokens.",
-            field="token_budget",
+        remarks.warnings.append(
+            remark(
+                "{token_budget} leaves no room for a step's {count} tokens a request, so the "
+                "draft won't help as much as this says.",
+                count=tokens + 1,
+            )
         )
     return Speculation(
         method=draft.method,
