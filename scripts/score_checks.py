@@ -30,7 +30,9 @@ from tokroof.engines.registry import PLAIN_PYTORCH, USUAL_SERVER
 from tokroof.engines.resolve import deploy
 from tokroof.errors import InputError
 from tokroof.fitting import table
-from tokroof.fitting.speed import Sample, SpeedFit
+from tokroof.fitting.refit import usable_samples
+from tokroof.fitting.speed import SpeedFit
+from tokroof.inputs.constants import fitted
 from tokroof.inputs.hardware.catalog import load_device
 
 MODELS = ("qwen3-4b", "llama-2-7b", "llama-3.1-8b", "qwen3-32b", "qwen3-30b-a3b", "llama-3.1-70b")
@@ -152,13 +154,7 @@ def specific(shares):
 
 def read_samples(tables, configs):
     """The rows that the predictor can answer."""
-    samples = []
-    for row in table.read_measurements([tables], configs):
-        with contextlib.suppress(InputError):
-            sample = Sample(row, *row.question())
-            if predict(sample.deployment, sample.load).fits:
-                samples.append(sample)
-    return samples
+    return usable_samples(table.read_measurements([tables], configs), fitted()["constants"])
 
 
 def observation(sample):

@@ -58,11 +58,9 @@ class Lengths(NamedTuple):
         return xp.where(self.is_lognormal, xp.max(lognormal, 1), uniform)
 
     def share_longer_than(self, tokens: float) -> float:
-        """About what share of requests are longer. It takes their totals as one distribution."""
+        """About what share of varied requests are longer, with their totals as one distribution."""
         varying = self.prompt + self.output
         variance = self.variance * (self.prompt**2 + self.output**2) / varying**2
-        if not variance:
-            return float(varying > tokens)
         if not self.is_lognormal:
             half_width: float = varying * (3 * variance) ** 0.5
             return min(max((varying + half_width - tokens) / (2 * half_width), 0), 1)

@@ -75,10 +75,10 @@ def _start(
     default_fraction = engine.default_memory_fraction(
         deployment.device, used, token_budget=token_budget, tp=layout.tp, pp=layout.pp
     )
-    fraction = setup.memory_fraction or default_fraction
     request_bytes = kv_layout(deployment).request_bytes(max_context)
-    if not setup.memory_fraction:
-        fraction = _sufficient_fraction(deployment, used, default_fraction, request_bytes)
+    fraction = setup.memory_fraction or _sufficient_fraction(
+        deployment, used, default_fraction, request_bytes
+    )
     cache_bytes = engine.kv_cache_bytes(used, fraction)
     is_raised = not setup.memory_fraction and fraction > default_fraction
     is_raised = is_raised and cache_bytes >= request_bytes
@@ -116,12 +116,13 @@ def _sufficient_fraction(
     """
     engine, largest = deployment.engine, max(default, LARGEST_MEMORY_FRACTION)
     at_default = engine.kv_cache_bytes(used, default)
-    at_largest = engine.kv_cache_bytes(used, largest)
-    least_bytes = kv_layout(deployment).request_bytes(_LEAST_CACHE_TOKENS)
-    if at_default < least_bytes or at_largest < request_bytes:
+    if at_default < kv_layout(deployment).request_bytes(_LEAST_CACHE_TOKENS):
         return largest
     if at_default >= request_bytes:
         return default
+    at_largest = engine.kv_cache_bytes(used, largest)
+    if at_largest < request_bytes:
+        return largest
     needed = default + (largest - default) * (request_bytes - at_default) / (
         at_largest - at_default
     )

@@ -1,5 +1,6 @@
 """The bytes and FLOPs of a model, counted for one GPU."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
@@ -118,6 +119,7 @@ def count_work(
     )
 
 
+@functools.lru_cache(maxsize=1024)
 def model_traits(model: Model) -> tuple[str, ...]:
     """What sets a model apart from a plain dense one, as far as kernels go."""
     traits = {
