@@ -209,7 +209,7 @@ def use_cost(monkeypatch, seconds):
         return SimpleNamespace(seconds=seconds(decodes, context, prompt, (start + end) / 2))
 
     monkeypatch.setattr(step_times, "step", cost)
-    monkeypatch.setattr(step_times, "_rounded", float)
+    monkeypatch.setattr(step_times, "flatten", lambda formula: formula)
     return cost
 
 
@@ -301,4 +301,4 @@ def test_interpolated_runs_are_within_one_percent_of_their_steps(model, gpu, set
         assert times.decode_steps(decodes, context, run_s) == pytest.approx(steps)
         mixed_s = step(replica, decodes, context, 300, 50, 350).seconds
         prefill_s = times.prefill_s(decodes, context, num_tokens=300, num_prompts=1, position=200)
-        assert prefill_s == pytest.approx(mixed_s, rel=0.01)
+        assert prefill_s == pytest.approx(mixed_s, rel=1e-12)

@@ -1,11 +1,14 @@
-"""`step`'s times, remembered and interpolated so that a run of steps costs one look-up."""
+"""`step`'s times, flattened for one replica, and summed so that a run costs one look-up."""
 
 import functools
 import math
 from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import replace
 
 from tokroof.core.replica import Replica
 from tokroof.core.step import step
+from tokroof.simulator.tracing import TERMS, flatten
 
 _KNOTS_PER_DOUBLING = 4
 _FIRST_DOUBLING_TOKENS = 256
@@ -13,17 +16,14 @@ _KNOTS = [  # up to far beyond any context; only those that a run passes are com
     _FIRST_DOUBLING_TOKENS * (2 ** (index / _KNOTS_PER_DOUBLING) - 1)
     for index in range(32 * _KNOTS_PER_DOUBLING)
 ]
-_CONTEXT_BITS = 7  # a mixed step's mean context is rounded to these, which is within 0.8%
-_MAX_KEPT_STEPS = 65536
+_MAX_KEPT_LINES = 65536
 _MAX_KEPT_REPLICAS = 4
 
 Piece = tuple[float, float]  # the positions between which a prompt's tokens of one step lie
 
 
-def _rounded(size: float) -> int:
-    """Round a context or a count, so that nearly equal steps share one remembered time."""
-    shift = max(int(size).bit_length() - _CONTEXT_BITS, 0)
-    return round(size / (1 << shift)) << shift
+def _on_terms(replica: Replica) -> Replica:
+    return replace(replica, xp=TERMS, draft=replica.draft and _on_terms(replica.draft))
 
 
 class StepTimes:
@@ -35,9 +35,33 @@ class StepTimes:
 
     def __init__(self, replica: Replica) -> None:
         self._accept_length = replica.accept_length
-        remembered = functools.lru_cache(_MAX_KEPT_STEPS)
-        self._step_s = remembered(lambda *batch: step(replica, *batch).seconds)
-        self._line = remembered(self._find_line)
+        self._replica = _on_terms(replica)
+        self._line = functools.lru_cache(_MAX_KEPT_LINES)(self._find_line)
+
+    @functools.cached_property
+    def _step_s(self) -> Callable[..., float]:
+        def step_s(
+            decodes: float, context: float, tokens: float, start: float, end: float
+        ) -> float:
+            return step(self._replica, decodes, context, tokens, start, end).seconds
+
+        return flatten(step_s)
+
+    @functools.cached_property
+    def _ranks_step_s(self) -> Callable[..., float]:
+        def step_s(
+            decodes: float,
+            context: float,
+            tokens: float,
+            start: float,
+            end: float,
+            most_decodes: float,
+            most_tokens: float,
+        ) -> float:
+            busiest = most_decodes, most_tokens
+            return step(self._replica, decodes, context, tokens, start, end, busiest).seconds
+
+        return flatten(step_s)
 
     def decode_s(self, num_decodes: int, context_len: float, num_steps: int) -> float:
         """The time of a run of decode steps, the first of them at this mean context."""
@@ -81,21 +105,20 @@ class StepTimes:
         """One step of some decodes and some prompt tokens, whose mean position is given."""
         half_chunk = num_tokens / num_prompts / 2
         start, end = position - half_chunk, position + half_chunk
-        return self._step_s(num_decodes, _rounded(context_len), num_tokens, start, end)
+        return self._step_s(num_decodes, context_len, num_tokens, start, end)
 
     def ranks_s(
         self, total: tuple[int, int], busiest: tuple[int, int], context_len: float, piece: Piece
     ) -> float:
         """One step of several ranks. The pairs are the decodes and the prompt tokens."""
-        num_decodes, num_tokens = map(_rounded, total)
-        start = _rounded(piece[0])
-        end = start + _rounded(piece[1] - piece[0])
-        return self._step_s(num_decodes, _rounded(context_len), num_tokens, start, end, busiest)
+        num_decodes, num_tokens = total
+        return self._ranks_step_s(num_decodes, context_len, num_tokens, *piece, *busiest)
 
     def _find_line(self, num_decodes: int, index: int) -> tuple[float, float, float]:
         """The curve from a knot on: its value at no context, half its slope, and where it ends."""
         start, end = _KNOTS[index : index + 2]
-        start_s, end_s = self._step_s(num_decodes, start), self._step_s(num_decodes, end)
+        start_s = self._step_s(num_decodes, start, 0, 0, 0)
+        end_s = self._step_s(num_decodes, end, 0, 0, 0)
         slope = (end_s - start_s) / (end - start)
         return start_s - slope * start, slope / 2, end
 
