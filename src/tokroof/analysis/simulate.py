@@ -211,7 +211,10 @@ def prove(
 def unless_tail_misses(
     deployment: Deployment, load: Load, options: SimulateOptions, percentile: float, warm_up: int
 ) -> Simulation | None:
-    """The run, or None once the percentile after the warm-up is sure to miss a limit."""
+    """The run, or None once the percentile after the warm-up is sure to miss a limit.
+
+    A run of conversations is played whole, since its warm-up isn't its first rows.
+    """
     run = _Run(deployment, load, options)
     misses = TailCounter(
         run.requests,

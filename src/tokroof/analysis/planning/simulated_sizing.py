@@ -76,6 +76,11 @@ class SimulatedSizer(Sizer):
         """How far past the target a run may be, where a better run then decides."""
         return 1
 
+    @property
+    def _stops_early(self) -> bool:
+        """Whether a run can tell midway that it misses."""
+        return bool(self.target.percentile) and self.load.turns == 1
+
     @functools.cached_property
     def _long_prompt(self) -> Load:
         """A lone request whose prompt is as long as the percentile's."""
@@ -197,7 +202,7 @@ class SimulatedSizer(Sizer):
                 and self.is_safe(deployment, replicas)
             ):
                 return False
-        else:
+        elif not self._stops_early:  # otherwise its own run is as quick as a leader's
             mean = self._mean(deployment, replicas, self.with_headroom)
             if not self._is_promising(variant, mean, replicas, self.with_headroom):
                 return False

@@ -15,7 +15,7 @@ from tokroof.inputs.traces import Trace
 _LEAST_STRETCH_REQUESTS = 200
 _LEAD_IN_SHARE = 4  # a stretch is this many times the requests before it that only fill the server
 _TOKEN_S = 0.04  # a usual TPOT, from which the requests in flight are guessed
-_MOST_STRETCHES = 8
+_FEWEST_STRETCHES = 8
 _LEAST_SAVING = 2  # a sample is taken only if the trace is this many times as long
 
 
@@ -94,17 +94,19 @@ def for_stretches(trace: Trace) -> Trace:
     return dataclasses.replace(trace, blocks=None, conversations=None)
 
 
-def stratified_sample(trace: Trace) -> Sample:
+def stratified_sample(trace: Trace, share: float = 0) -> Sample:
     """The hardest stretches, and one for each ever larger band of easier ones.
 
-    Most misses are in the hardest few, so those stand only for themselves.
+    Most misses are in the hardest few, so those stand only for themselves. There are a few
+    stretches, or as many as hold about this `share` of the requests.
     """
     size = stretch_size(trace)
-    if trace.requests <= _LEAST_SAVING * _MOST_STRETCHES * size:
+    count = max(int(share * trace.requests / size), _FEWEST_STRETCHES)
+    if trace.requests <= _LEAST_SAVING * count * size:
         return Sample(trace, None)
     starts = np.minimum(np.arange(0, trace.requests, size), trace.requests - size)
     hardest_first = starts[np.argsort(-pressures(trace, size)[starts], kind="stable")]
-    edges = np.geomspace(1, starts.size, _MOST_STRETCHES).round().astype(int)
+    edges = np.geomspace(1, starts.size, count).round().astype(int)
     weights, is_played = np.zeros(trace.requests), np.zeros(trace.requests, dtype=bool)
     for low, high in pairwise([0, *np.unique(edges)]):
         start = hardest_first[(low + high - 1) // 2]

@@ -40,6 +40,7 @@ _PEAK_TIMES_MISSES, _LEAST_PEAK_S, _PEAK_TIMES_WAIT = 10, 600, 50
 _SAMPLE_ERROR = 1.1  # a short trace is played whole unless its stretches miss by this much
 _CLEAR_MISS = 1.5  # stretches that miss a limit by this much refute a count on a long trace
 _CLEARLY_BETTER = 0.8  # after a failed proof, a sibling must beat its excess by this ratio
+_REHEARSED_SHARE = 0.1  # of a long trace, which is played before all of it is
 _LEAST_SHARED_TOKENS = 256  # a shorter mean prefix would be lost in rounding to whole blocks
 _SPEEDUP_BISECTIONS = 5
 _HOUR_STRETCHES = 4  # an hour of a long trace is judged on its busiest run of this many stretches
@@ -62,11 +63,24 @@ class Replays:
         if self.sample.weights is None:
             return self.whole(*key)
         if key not in self._sampled:
-            options = SimulateOptions(replicas=replicas, routing=self.routing)
-            run = simulate_deployment(deployment, faster(self.sample.trace, speedup), options)
-            figures = summary(run, self.sample.latencies(run, self.percent))
-            self._sampled[key] = dataclasses.replace(figures, overloaded=False)
+            self._sampled[key] = self._play(self.sample, *key)
         return self._sampled[key]
+
+    def rehearsed(self, deployment: Deployment, replicas: int, speedup: float) -> Latency:
+        """The same from many more stretches, which foretell a long trace's tail far better."""
+        return Latency.of(self._play(self._large_sample, deployment, replicas, speedup))
+
+    @functools.cached_property
+    def _large_sample(self) -> Sample:
+        return stratified_sample(self.trace, _REHEARSED_SHARE)
+
+    def _play(
+        self, sample: Sample, deployment: Deployment, replicas: int, speedup: float
+    ) -> Simulated:
+        options = SimulateOptions(replicas=replicas, routing=self.routing)
+        run = simulate_deployment(deployment, faster(sample.trace, speedup), options)
+        figures = summary(run, sample.latencies(run, self.percent))
+        return dataclasses.replace(figures, overloaded=False)
 
     def whole(self, deployment: Deployment, replicas: int, speedup: float) -> Simulated:
         key = deployment, replicas, speedup
@@ -271,16 +285,33 @@ class TraceSizer(SimulatedSizer):
         amounts = self.with_headroom, self.asked
         if all(self.passes(deployment, replicas, amount) for amount in amounts):
             return not self.must_be_safe(variant) or self.is_safe(deployment, replicas)
+        self._refute(deployment, replicas)
+        return False
+
+    def _refute(self, deployment: Deployment, replicas: int) -> None:
         if self.replays.sample.weights is not None:
             excess = self._excess(deployment, replicas, self.with_headroom)
             self.replays.refuted[self._hardware(deployment, replicas)] = excess
-        return False
+
+    def _is_worth_proving(self, variant: Variant, deployment: Deployment, replicas: int) -> bool:
+        """A proof that fails narrowly takes nearly a whole run, so a long one is rehearsed."""
+        if not self.is_long or self.replays.sample.weights is None:
+            return True
+        tail = self.replays.rehearsed(deployment, replicas, self._speedup(self.with_headroom))
+        if self.target.excess(*tail) > 1:
+            self._refute(deployment, replicas)
+            return False
+        _, ratios = self._slow_end(deployment, replicas)
+        return not self.must_be_safe(variant) or self.target.excess(*tail.times(ratios)) <= 1
 
     def suffices(self, variant: Variant, deployment: Deployment, replicas: int) -> bool:
-        return (
-            self.meets(variant, deployment, replicas)
-            and replicas >= self._fewest_that_keep_up(deployment)
-            and (not self.proves or self._is_proved(variant, deployment, replicas))
+        if not self.meets(variant, deployment, replicas):
+            return False
+        if replicas < self._fewest_that_keep_up(deployment):
+            return False
+        return not self.proves or (
+            self._is_worth_proving(variant, deployment, replicas)
+            and self._is_proved(variant, deployment, replicas)
         )
 
     def _may_do_with(self, deployment: Deployment, replicas: int) -> bool:
