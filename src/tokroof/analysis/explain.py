@@ -1,9 +1,8 @@
 """The working behind an estimate: each operation of a step, with its numbers."""
 
-from dataclasses import dataclass
-
 from tokroof.core.batching import Served, decode_step, front_end_s, tpot_parts
 from tokroof.core.estimate import Estimate
+from tokroof.core.frozen import frozen
 from tokroof.core.memory import Memory
 from tokroof.core.ops import Limit, OpTime
 from tokroof.core.predict import lone_prefill
@@ -15,7 +14,7 @@ from tokroof.errors import InputError
 from tokroof.units import show_ms, show_number
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class Term:
     """One part of a step's time."""
 
@@ -25,7 +24,7 @@ class Term:
     formula: str
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class StepWorking:
     """One step on one GPU. The terms add up to `ms`."""
 
@@ -41,7 +40,7 @@ class StepWorking:
     compute_share: float
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class PoolsWorking:
     """A request's way through a disaggregated system. The times add up to the estimate's TTFT."""
 
@@ -56,7 +55,7 @@ class PoolsWorking:
     prefill_memory: Memory  # of one GPU of a prefill worker
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class Working:
     """A step of one prompt alone, and a decode step of the running batch.
 

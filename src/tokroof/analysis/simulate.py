@@ -4,7 +4,7 @@ import dataclasses
 import math
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from tokroof.analysis.packing import Bill, Offer, Unit, rent
 from tokroof.benchmark.metrics import Latency, Summary, summarize
 from tokroof.core.display import Displayed
 from tokroof.core.estimate import Estimate, Fix
+from tokroof.core.frozen import frozen
 from tokroof.core.predict import predict
 from tokroof.core.server import start_server
 from tokroof.core.specs.deployment import Deployment
@@ -58,7 +59,7 @@ _LIMIT_RANGE_S = (1e-6, 1e6)
 _ANY_LENGTH_TOKENS = 3 * MAX_TOKENS  # the longest context, input and output together
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class SimulateOptions:
     """How a load is played. Its rate, users or batch is for all replicas together."""
 
@@ -92,7 +93,7 @@ class SimulateOptions:
         return {name: limit_s for name, limit_s in limits_s.items() if limit_s}
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Simulation(Summary, Displayed):
     """One run, over all replicas. Where the model doesn't fit, every request fails."""
 

@@ -1,4 +1,4 @@
-"""Frozen dataclasses that are quick to define, for the modules that an estimate imports.
+"""Frozen dataclasses that are quick to define, for the modules that an estimate or a plan imports.
 
 `dataclass` compiles each method of each class at import, which would be a quarter of an estimate's
 time. Classes can share their comparison, hash and repr instead.

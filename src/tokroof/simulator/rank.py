@@ -32,9 +32,10 @@ class Rank:
     ) -> None:
         """With `luck`, some requests have more of their drafts accepted than others."""
         self.luck, self.draft_spread = luck, replica.coefficients.draft_spread
-        self.limits = limits
-        self.accept_length = replica.accept_length
-        self.tokens_per_decode = 1 + int(replica.num_draft_tokens)  # of the token budget
+        self.limits, self.token_budget = limits, int(limits.token_budget)
+        self.accept_length = float(replica.accept_length)
+        # Of the token budget.
+        self.tokens_per_decode = 1 + int(replica.num_draft_tokens) if limits.mixed_batch else 0
         self.kv_cache = KVCache(replica, reserve_fraction)
         self.prefix_cache = PrefixCache(replica.kv_layout)
 
@@ -158,10 +159,7 @@ class Rank:
 
     def _prefill_budget(self) -> int:
         """The tokens that the next step has for prompts, after its decodes and their drafts."""
-        token_budget = int(self.limits.token_budget)
-        if self.limits.mixed_batch:
-            token_budget -= len(self.decoding) * self.tokens_per_decode
-        return token_budget
+        return self.token_budget - len(self.decoding) * self.tokens_per_decode
 
     def _admit(self, sequence: Sequence, max_prefill_tokens: float) -> bool:
         """Let a sequence run if it is ready and there is room. An idle replica takes any."""

@@ -70,7 +70,7 @@ class Scheduler(Rank):
         else:
             context_len = self.num_context_tokens / self.num_decodes
             steps_done = self.step_times.decode_steps(self.num_decodes, context_len, elapsed_s)
-        steps_begun = self.num_past_steps + max(math.ceil(steps_done - ROUNDING_STEPS), 1)
+        steps_begun = self.num_past_steps + (math.ceil(steps_done - ROUNDING_STEPS) or 1)
         sequence.ready_step = ready_step(steps_begun, self.lag_steps)
 
         # A run of decodes is cut short for the sequence at the head of the queue.

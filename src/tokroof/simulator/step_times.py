@@ -34,7 +34,7 @@ class StepTimes:
     """
 
     def __init__(self, replica: Replica) -> None:
-        self._accept_length = replica.accept_length
+        self._accept_length = float(replica.accept_length)
         self._replica = _on_terms(replica)
         self._line = functools.lru_cache(_MAX_KEPT_LINES)(self._find_line)
 

@@ -1,9 +1,10 @@
 """What a plan is asked for: the target, and what it may choose from."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
+from tokroof.core.frozen import frozen
 from tokroof.core.specs.setup import Setup
 from tokroof.engines.resolve import DeviceLike
 from tokroof.errors import InputError
@@ -15,7 +16,7 @@ _REJECTED_WITH_MEANS = 0.01
 GPU_CLASSES = ("consumer", "workstation", "datacenter", "unified")
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class Target:
     """Limits on mean latency, or at `percentile`. With no limit, the plan takes its own."""
 
@@ -46,7 +47,7 @@ class Target:
         return max(ttft_ratio, tpot_ratio, e2e_ratio)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class Ownership:
     """What it costs to own hardware. Every default is a guess."""
 
@@ -72,7 +73,7 @@ class Ownership:
         return purchase_usd / hours + watts / 1e3 * self.usd_per_kwh
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class ApiPrice:
     """What a hosted API charges, in dollars a million tokens."""
 
@@ -87,7 +88,7 @@ class ApiPrice:
         check_range("api_cached_price", self.cached, 0, 1e6)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class Scaling:
     """How a rented fleet follows its traffic from hour to hour."""
 
@@ -99,7 +100,7 @@ class Scaling:
         check_count("min_replicas", self.min_replicas, 0, 100_000)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class PlanOptions:
     """What the search may choose from. An empty list allows everything."""
 

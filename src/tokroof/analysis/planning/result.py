@@ -1,15 +1,16 @@
 """What a plan answers."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from tokroof.analysis.explain import Working
 from tokroof.analysis.planning.request import ApiPrice, Ownership, Scaling, Target
 from tokroof.core.display import Displayed
 from tokroof.core.estimate import Estimate
+from tokroof.core.frozen import frozen
 from tokroof.core.specs.load import Load
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class Simulated:
     """Latency in the simulator: at the target's percentile, or the mean where it has none."""
 
@@ -24,7 +25,7 @@ class Simulated:
     prefix_hit_rate: float | None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class BreakEven:
     """An option against an API. Volumes are millions of output tokens a month."""
 
@@ -36,7 +37,7 @@ class BreakEven:
     reachable: bool
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Option:
     """One way to serve the load. Costs are for all replicas, and latencies are means."""
 
@@ -99,7 +100,7 @@ class Option:
     estimate: Estimate = field(repr=False, compare=False)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class Candidate:
     """A point for a chart of cost against mean latency, at the asked load."""
 
@@ -119,7 +120,7 @@ class Candidate:
     option: bool  # it is one of the plan's options
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class Alternative:
     """A change to the question, and the cheapest answer that the search found with it."""
 
@@ -139,7 +140,7 @@ class Alternative:
     marketplace: bool
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Plan(Displayed):
     """The cheapest option of each GPU type, cheapest first. With none, what to relax."""
 
