@@ -61,6 +61,11 @@ def in_mlx(path: Path) -> set[str]:
     return modules | keys(ZipPath(path, "mlx_lm/utils.py"), "MODEL_REMAPPING")
 
 
+def month_built(wheel: Path) -> str:
+    with ZipFile(wheel) as archive:
+        return "{}-{:02d}".format(*max(member.date_time for member in archive.infolist()))
+
+
 READERS = {"vllm": in_vllm, "sglang": in_sglang, "llamacpp": in_llamacpp, "mlx": in_mlx}
 
 
@@ -80,9 +85,11 @@ def engine_table(engine: str, paths: list[Path]) -> dict:
     if engine == "vllm":
         latest = ZipPath(by_release[releases[-1]], VLLM_REGISTRY)
         dropped = keys(latest, "_PREVIOUSLY_SUPPORTED_MODELS") & spans.keys()
+    wheels = [name for name in releases if by_release[name].suffix == ".whl"]
     return {
         "names": "model_type" if engine == "mlx" else "architecture",
         "releases": releases,
+        "months": {name: month_built(by_release[name]) for name in wheels},
         "dropped": sorted(dropped),
         "spans": dict(sorted(spans.items())),
     }

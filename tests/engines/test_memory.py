@@ -1,6 +1,5 @@
 """Memory as each engine sizes it. Expected values are from logs and the engines' source."""
 
-import dataclasses
 import random
 import shlex
 
@@ -9,6 +8,7 @@ import pytest
 
 from tokroof import Load, PlanOptions, Setup, estimate, plan
 from tokroof.core.server import start_server
+from tokroof.engines.architectures import was_unmerged
 from tokroof.errors import InputError
 from tokroof.fitting.capacity import read_logs
 from tokroof.inputs.constants import fitted
@@ -54,13 +54,17 @@ class TestLogs:
             for log, server in logs
             if log.starts
         }
-        assert len(errors) == 35
+        assert len(errors) == 33
         assert np.median(list(errors.values())) <= 0.08
-        # The one miss is a checkpoint whose n-gram tables are of unknown size.
-        (missed,) = (log for log, error in errors.items() if error > 0.35)
-        known = dataclasses.replace(missed.deployment.setup, weights_gib=2 * 76.11)
-        result = estimate(missed.deployment.model, "dgx-spark", setup=known)
-        assert result.max_concurrency == pytest.approx(missed.logged_requests, rel=0.1)
+        assert max(errors.values()) <= 0.35
+
+    @pytest.mark.parametrize(
+        ("month", "is_unmerged"), [("2026-08", True), ("2026-09", False), ("2026-10", False)]
+    )
+    def test_a_build_ran_a_patch_if_a_later_release_lacked_its_model(self, month, is_unmerged):
+        """SGLang 0.5.19, of 4 September, lacks it. Pull request 37500 added it later that month."""
+        assert was_unmerged("sglang", "Qwen4ExpForConditionalGeneration", month) is is_unmerged
+        assert not was_unmerged("sglang", "LlamaForCausalLM", month)
 
     def test_a_logged_cache_size_gives_the_logged_concurrency(self, logs):
         """This takes the size as known, so it checks the groups and pools of each version alone."""
@@ -69,7 +73,7 @@ class TestLogs:
             for log, server in logs
             if log.logged_bytes and log.logged_requests
         ]
-        assert len(errors) == 35
+        assert len(errors) == 33
         assert np.quantile(errors, 0.8) < 0.005
         assert max(errors) < 0.09
 
@@ -215,6 +219,20 @@ class TestSystemMemory:
         result = ask("qwen3.8-flash-next", "dgx-spark", weights="nvfp4")
         assert not result.fits
         assert warned(result, "counts them as weights")
+
+    def test_two_sparks_hold_the_8_bit_tables_of_an_nvfp4_checkpoint(self):
+        """kv-capacity-more.csv has such a server, which started."""
+        assert ask("qwen3.8-flash-next", "dgx-spark", weights="nvfp4", tp=2, engine="sglang").fits
+
+    @pytest.mark.parametrize(
+        ("engine", "version", "fits"),
+        [("vllm", None, False), ("sglang", "0.5.23", False), ("sglang", "1.0.1", True)],
+    )
+    def test_pinned_tables_are_rounded_up_to_a_power_of_two(self, engine, version, fits):
+        """95 GiB of tables take all of 128 GiB from torch.empty(pin_memory=True)."""
+        setup = {"engine": engine, "engine_version": version, "tp": 4}
+        assert ask("qwen3.8-flash-next", "h200", ram=128, **setup).fits is fits
+        assert ask("qwen3.8-flash-next", "h200", ram=192, **setup).fits
 
     def test_experts_must_fit_in_it(self, cli):
         asked = "estimate deepseek-r1 --gpu 5090 --weights Q4_K_M --cpu-experts 58"

@@ -46,6 +46,21 @@ def enough_ram_gb(needed_bytes: float) -> int:
     return next((gb for gb in RAM_SIZES_GB if gb >= needed_gb), needed_gb)
 
 
+def stored_table_bytes(deployment: Deployment) -> float:
+    """The size of a model's n-gram tables. Checkpoints in FP8 and NVFP4 hold them in 8 bits."""
+    model, weights = deployment.model, deployment.weights
+    is_narrowed = weights.name != model.weights and weights.family in ("fp8", "nvfp4")
+    return min(model.host_bytes, model.host_parameters) if is_narrowed else model.host_bytes
+
+
+def table_bytes(deployment: Deployment) -> float:
+    """The system memory that those tables take, once the engine has pinned them."""
+    size = stored_table_bytes(deployment)
+    if size and deployment.engine.rounds_pinned_memory:
+        return 2.0 ** math.ceil(math.log2(size))
+    return size
+
+
 def host_memory(deployment: Deployment, max_context: int) -> HostMemory | None:
     """What is offloaded, with any tables that the engine leaves to the CPU.
 
@@ -54,7 +69,7 @@ def host_memory(deployment: Deployment, max_context: int) -> HostMemory | None:
     model, stored, offload = deployment.model, deployment.stored, deployment.stages[0].offload
     if deployment.device.shares_memory or not (offload or model.host_bytes):
         return None
-    weight_bytes, request_bytes = model.host_bytes, 0.0
+    weight_bytes, request_bytes = table_bytes(deployment), 0.0
     if offload:
         weight_bytes += stored.dense * offload.layer_share
         weight_bytes += stored.experts * offload.expert_share + stored.lookup

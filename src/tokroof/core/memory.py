@@ -4,6 +4,7 @@ import dataclasses
 import functools
 
 from tokroof.core.frozen import frozen
+from tokroof.core.host_memory import stored_table_bytes, table_bytes
 from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.engine import Engine, Footprint
 from tokroof.core.specs.model import Dense, Experts, Model
@@ -103,8 +104,9 @@ def _weight_bytes(deployment: Deployment, *, shares_head: bool = False) -> float
         pp=deployment.layout.pp,
         layer_share=stage.layers / deployment.model.layers,
     )
-    if stage.device.shares_memory and not deployment.setup.weights_gib:  # a file's size has them
-        stage_bytes += deployment.model.host_bytes
+    if stage.device.shares_memory:
+        in_file_bytes = stored_table_bytes(deployment) if deployment.setup.weights_gib else 0
+        stage_bytes += table_bytes(deployment) - in_file_bytes
     draft_bytes = 0.0
     if speculation := deployment.speculation:
         draft_bytes = _weight_bytes(speculation.draft, shares_head=speculation.method == MTP)

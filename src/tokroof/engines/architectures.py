@@ -26,6 +26,15 @@ def _is_current_in(engine_name: str, architecture: str | None) -> bool:
     return table["releases"][-1] in table["spans"].get(architecture, ())
 
 
+def was_unmerged(engine_name: str, architecture: str | None, month: str) -> bool:
+    """Whether a release of a later month still lacked it, so that only a patch could run it."""
+    table = _tables().get(engine_name)
+    if not table or architecture not in table["spans"]:
+        return False
+    earlier = table["releases"][: table["releases"].index(table["spans"][architecture][0])]
+    return any(table["months"][release] > month for release in earlier)
+
+
 def check_architecture(engine: EngineRules, model: Model, remarks: Remarks) -> None:
     """Refuse what the engine has dropped or had yet to add, and warn of what it may lack."""
     table = _tables().get(engine.name)

@@ -15,6 +15,7 @@ from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.load import Load
 from tokroof.core.specs.model import Model
 from tokroof.core.specs.setup import DRAFT_HEAD_KINDS, MTP, Setup
+from tokroof.engines.architectures import was_unmerged
 from tokroof.engines.registry import USUAL_SERVER
 from tokroof.engines.resolve import deploy_measured
 from tokroof.fitting.arrays import Floats
@@ -98,7 +99,17 @@ def _capacity(row: Row, model: Model) -> Capacity:
         logged_bytes=size,
         logged_requests=row.number("max_concurrency") or tokens / server.max_context,
         starts=row.text("starts") != "0",
-        is_patched=bool(_PATCHED.search(notes)),
+        is_patched=_is_patched(row, deployment),
+    )
+
+
+def _is_patched(row: Row, deployment: Deployment) -> bool:
+    """Whether its notes say so, or it ran a model for which its engine had no code yet."""
+    if _PATCHED.search(row.text("notes")):
+        return True
+    month = row.text("date")[: len("YYYY-MM")]
+    return bool(month) and was_unmerged(
+        deployment.engine.name, deployment.model.architecture, month
     )
 
 

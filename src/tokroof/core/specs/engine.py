@@ -95,6 +95,7 @@ class Engine:
     fp32_state: bool = False  # recurrent states are always 32-bit
     whole_window_types: tuple[str, ...] = ()  # model types whose windows keep all tokens anyway
     profiles_towers: bool = False  # it sizes the cache after encoding the largest image
+    rounds_pinned_memory: bool = False  # to a power of two, as PyTorch's allocator does
     drops_towers: bool = True  # it doesn't load them when it serves only text
 
     @property

@@ -98,10 +98,10 @@ def read_config(config: Any, name: str, source: str, quant_config: Any = None) -
     model = with_quantization(model, layers, outer, fields, quant_config)
     if model.host_bytes:
         fields.warnings.append(
-            f"The model needs {show_bytes(model.host_bytes)} of system memory for its n-gram "
-            "tables, which vLLM keeps there by default. A GPU that shares that memory counts them "
-            "as weights. --weights leaves their size as it is, but a quantised checkpoint may have "
-            "smaller ones; give it as the model."
+            f"This checkpoint needs {show_bytes(model.host_bytes)} of system memory for its n-gram "
+            "tables, which vLLM keeps there by default and rounds up to a power of two. A GPU that "
+            "shares that memory counts them as weights. With --weights fp8 or nvfp4 they are taken "
+            "to have 8 bits; give a quantised checkpoint as the model for their true size."
         )
     if Trait.SHARED_COMPRESSION in fields.traits:
         fields.warnings.append(
