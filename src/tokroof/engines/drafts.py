@@ -1,6 +1,8 @@
 """Speculative decoding's drafts: their shape, and how many of their tokens are accepted."""
 
 import dataclasses
+import itertools
+import operator
 from typing import NamedTuple
 
 from tokroof.core.remarks import remark
@@ -11,10 +13,30 @@ from tokroof.core.specs.setup import EAGLE3, HEADS, MTP, Setup
 from tokroof.engines.base import Remarks
 from tokroof.errors import InputError, UnsupportedError
 
-# The chance that a draft token is accepted, given that those before it were. MTP's gives 2.3 and
-# 2.7 tokens a step at depths of 2 and 3: about the medians of what SemiAnalysis' InferenceX lists
-# for three models, and LMSYS for DeepSeek-V3.
-_USUAL_ACCEPTANCE = {MTP: 0.75, EAGLE3: 0.7, None: 0.7}
+
+class Acceptance(NamedTuple):
+    """The chance that a draft token is accepted, given that those before it were."""
+
+    first: float
+    decay: float = 1  # each later token's chance, over that of the one before
+
+    def length(self, tokens: int) -> float:
+        """The mean tokens that a step yields, the certain one included."""
+        chances = (self.first * self.decay**position for position in range(tokens))
+        return 1 + sum(itertools.accumulate(chances, operator.mul))
+
+
+# These give the accept lengths that were published for each type's own MTP layer, at depths of 1
+# to 3: by SemiAnalysis' InferenceX, and by LMSYS for DeepSeek-V3.
+_MTP_ACCEPTANCE = {
+    "deepseek_v3": Acceptance(0.72, 0.89),
+    "deepseek_v32": Acceptance(0.72, 0.89),  # taken to be V3's
+    "deepseek_v4": Acceptance(0.79, 0.77),
+    "glm_moe_dsa": Acceptance(0.84, 0.94),
+    "qwen3_5_moe": Acceptance(0.93, 0.93),
+}
+# For any other model, MTP's gives about the medians of those lengths.
+_USUAL_ACCEPTANCE = {MTP: Acceptance(0.75), EAGLE3: Acceptance(0.7), None: Acceptance(0.7)}
 _EAGLE3_VOCABULARY = 32_000  # its head scores only the commonest tokens
 _EAGLE3_FEATURES = 3  # the model's hidden states that it fuses
 _GATED_MLP_MATRICES = 3
@@ -64,7 +86,9 @@ def choose_draft(
     return Draft(MTP, layer, weights=weights.name, layout=own)
 
 
-def accept_length(setup: Setup, method: str | None, tokens: int, remarks: Remarks) -> float:
+def accept_length(
+    model: Model, setup: Setup, method: str | None, tokens: int, remarks: Remarks
+) -> float:
     """The mean tokens that a step yields, the certain one included."""
     if setup.accept_length is not None:
         if setup.accept_length > tokens + 1:
@@ -74,17 +98,18 @@ def accept_length(setup: Setup, method: str | None, tokens: int, remarks: Remark
                 field="accept_length",
             )
         return setup.accept_length
-    acceptance = _USUAL_ACCEPTANCE[method] if setup.acceptance is None else setup.acceptance
-    length = sum(acceptance**position for position in range(tokens + 1))
-    if setup.acceptance is None:
-        remarks.notes.append(
-            remark(
-                "A guess: {share:.0%} of draft tokens are accepted, so a step yields {length:.1f} "
-                "tokens; set {accept_length} to what your server logs.",
-                share=acceptance,
-                length=length,
-            )
+    if setup.acceptance is not None:
+        return Acceptance(setup.acceptance).length(tokens)
+    published = _MTP_ACCEPTANCE.get(model.model_type or "") if method == MTP else None
+    length = (published or _USUAL_ACCEPTANCE[method]).length(tokens)
+    remarks.notes.append(
+        remark(
+            "A guess: {share:.0%} of draft tokens are accepted, so a step yields {length:.1f} "
+            "tokens; set {accept_length} to what your server logs.",
+            share=(length - 1) / tokens,
+            length=length,
         )
+    )
     return length
 
 

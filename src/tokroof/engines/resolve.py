@@ -307,7 +307,7 @@ def _speculation(
         # Heads are laid out as the model is, and that has been checked.
         draft=resolve(draft.model, device, draft_setup, has_run=remarks.has_run or is_heads),
         tokens=tokens,
-        accept_length=accept_length(setup, draft.method, tokens, remarks),
+        accept_length=accept_length(model, setup, draft.method, tokens, remarks),
     )
 
 
