@@ -63,6 +63,14 @@ def test_a_kind_of_model_with_fewer_measurements_has_no_narrower_range():
     assert width("deepseek-v3") > width("llama-3.1-70b")
 
 
+@pytest.mark.parametrize("rate", [80, 84.5, 90])
+def test_near_capacity_the_range_of_tpot_holds_a_server_that_keeps_up(rate):
+    setup = dataclasses.replace(SGLANG, gpu_count=4)
+    near = estimate("qwen3-32b", "b200", Load(output_tokens=32, rate=rate), setup)
+    lighter = estimate("qwen3-32b", "b200", Load(output_tokens=32, rate=rate / 1.15), setup)
+    assert near.ranges["tpot_ms"][0] <= lighter.tpot_ms < near.tpot_ms / 2
+
+
 def test_a_gpu_and_engine_that_were_measured_do_not_vouch_for_every_kind_of_model():
     assert estimate("llama-3.1-8b", "h100").basis == "measured"
     assert estimate("deepseek-v2-lite", "t4", None, Setup(weights="awq")).basis != "measured"
@@ -150,10 +158,10 @@ def test_two_mi250s_are_one_machine():
     assert "the network between machines" not in two.deployment.unchecked
 
 
-def test_a_small_model_in_bf16_on_a_t4_is_in_range():
+def test_a_small_model_in_bf16_on_a_t4_is_near_the_published_speed():
+    """That run had a two-core host, which isn't an input."""
     load, setup = Load(input_tokens=100, output_tokens=400), Setup(engine="llamacpp")
-    low, high = estimate("gemma-4-e2b", "t4", load, setup).ranges["user_tok_s"]
-    assert low <= 40 <= high
+    assert estimate("gemma-4-e2b", "t4", load, setup).user_tok_s == pytest.approx(40, rel=0.2)
 
 
 def test_runs_in_4_bits_do_not_vouch_for_narrower_weights():

@@ -106,6 +106,31 @@ def test_a_burst_that_the_stretches_miss_is_caught_by_the_proof(hidden_burst, is
     assert not result.safest or result.safest.replicas >= result.options[0].replicas
 
 
+def test_a_fleet_that_misses_its_rehearsal_is_spared_a_run_of_the_whole_trace(monkeypatch):
+    """Bursts fill a quiet tenth of the trace, which lies between the first few stretches."""
+    count = 24_000
+    gaps = np.linspace(0.5, 2, count)
+    for start in range(19_200, 21_600, 200):
+        gaps[start : start + 40] = 0.001
+        gaps[start + 40] *= 41
+    trace = as_trace(np.cumsum(gaps), np.full(count, 1000), np.full(count, 2))
+    assert np.diff(stratified_sample(trace).trace.arrival_s).min() > 0.1
+
+    proved, prove = [], trace_sizing.prove
+
+    def record(deployment, part, limits, percent):
+        if part.requests == count:
+            proved.append(limits.replicas)
+        return prove(deployment, part, limits, percent)
+
+    monkeypatch.setattr(trace_sizing, "prove", record)
+    target = Target(ttft_s=1.2, percentile=99.5)
+    options = PlanOptions(gpus=["4090"], api=API, setup=ONE_VARIANT)
+    (option,) = plan(MODEL, trace, target, options, chart=False).options
+    assert proved[0] > 1
+    check_is_the_fewest(option, trace, target)
+
+
 def test_rejected_requests_are_misses():
     inputs = np.where(np.arange(400) % 50 == 7, 6000, np.arange(400) + 100)  # 2% are long
     trace = as_trace(np.arange(400), inputs, np.full(400, 10))

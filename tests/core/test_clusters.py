@@ -288,3 +288,11 @@ def test_the_fit_gets_the_same_figures_from_arrays():
     stacked = Questions([(each.deployment, each.load) for each in results]).predict(logs)
     one_by_one = [(each.ttft_ms, each.tpot_ms, each.total_tok_s) for each in results]
     assert stacked == pytest.approx(np.log(one_by_one), abs=1e-4)
+
+
+def test_atom_runs_prefills_first_with_its_own_limits():
+    """The defaults of ROCm/ATOM at ffdf3bb5d, in model_engine/arg_utils.py and scheduler.py."""
+    setup = Setup(engine="atom", tp=8, draft="mtp")
+    limits = start_server(estimate(R1, "mi355x", setup=setup).deployment, Load()).replica.limits
+    assert (limits.token_budget, limits.max_seqs, limits.max_graph_seqs) == (16_384, 512, 512)
+    assert not limits.mixed_batch

@@ -232,3 +232,14 @@ def test_every_home_measurement_is_answered_and_near(shared):
             if "tpot_ms" in row.measured
         ]
         assert statistics.median(errors) < limit
+
+
+def test_a_servers_ram_widens_the_range_of_a_decode_but_not_of_a_prefill():
+    options = {"weights": "Q4_K_M", "cpu_experts": 40, "ram_type": "ddr5-4800"}
+    desktop, server = (ask("qwen3-30b-a3b", "3060", ram_channels=n, **options) for n in (2, 12))
+
+    def width(result, metric):
+        return result.ranges[metric][1] / getattr(result, metric)
+
+    assert width(server, "tpot_ms") > 1.2 * width(desktop, "tpot_ms")
+    assert width(server, "ttft_ms") < 1.2 * width(desktop, "ttft_ms")

@@ -242,7 +242,7 @@ def test_range_widths_find_the_80th_percentile_of_each_regime():
         for i in range(2000)
         for regime, sigma in (((), 0.1), (("queued",), 0.3))
     ]
-    found = widths.fit_widths(misses)
+    found = widths.fit_widths(misses, "tpot_ms")
     assert found["all"] == pytest.approx(1.28 * 0.1, rel=0.3)
     assert found["all"] * found["queued"] == pytest.approx(1.28 * 0.3, rel=0.3)
 

@@ -21,7 +21,13 @@ from tokroof.web.site.runtime import PUBLIC_URL
 from tokroof.web.threads import reply_in_thread
 
 COMPARE = {"model": "llama-2-7b", "gpus": "t4,h100-sxm", "users": "7"}
-LONG_PLAN = {"model": "llama-3.1-70b", "rate": "300", "tpot": "40ms", "percentile": "99"}
+LONG_PLAN = {
+    "model": "llama-3.1-70b",
+    "traffic": "rate",
+    "rate": "300",
+    "tpot": "40ms",
+    "percentile": "99",
+}
 LLAMA = {
     "model_type": "llama",
     "architectures": ["LlamaForCausalLM"],

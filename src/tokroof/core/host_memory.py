@@ -7,6 +7,7 @@ from tokroof.core.specs.deployment import Deployment
 from tokroof.units import GIB
 
 USUAL_RAM_GB = 64
+FASTEST_DESKTOP_BYTES_S = 130e9  # two channels of DDR5-8000
 RAM_SIZES_GB = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096)
 _SYSTEM_BYTES = 4 * GIB  # what the operating system keeps; on a small machine, a quarter
 

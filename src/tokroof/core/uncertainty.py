@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 
 from tokroof.core.batching import ENDLESS, Served, tpot_parts
+from tokroof.core.host_memory import FASTEST_DESKTOP_BYTES_S
 from tokroof.core.replica import Replica
 from tokroof.core.serving import Traffic, serve_traffic
 from tokroof.core.specs.deployment import Deployment
@@ -35,6 +36,12 @@ _STALL_EXPONENT = 0.4  # chosen so that the range holds the simulator's mean
 _CACHE_DOUBT = 1.25  # the room for histories may be this factor off, either way
 
 
+def _reads_server_ram(deployment: Deployment) -> bool:
+    """What a CPU streams from many channels depends on its dies and NUMA nodes, which we lack."""
+    cpu = deployment.host or deployment.device
+    return cpu.kind == "cpu" and cpu.bandwidth_bytes_s > FASTEST_DESKTOP_BYTES_S
+
+
 # Each trait that holds multiplies the width of a range by a fitted weight.
 _LOAD_TRAITS = ("batched", "queued", "lockstep", "varied", "host-bound", "deep")
 _DEPLOYMENT_TRAITS: dict[str, Callable[[Deployment], object]] = {
@@ -46,6 +53,7 @@ _DEPLOYMENT_TRAITS: dict[str, Callable[[Deployment], object]] = {
     "guessed-ram": lambda deployment: (
         deployment.host and not (deployment.setup.ram_type or deployment.setup.host)
     ),
+    "server-ram": _reads_server_ram,
     "parallel": lambda deployment: deployment.total_gpus > 1,
     "dp-attention": lambda deployment: deployment.layout.dp > 1,
     "disaggregated": lambda deployment: deployment.disaggregation,
@@ -116,6 +124,7 @@ def ranges(
             heavier = serve_traffic(replica, traffic._replace(rate=rate * tpot_spread))
             ttft_low = min(ttft_low, lighter.ttft_s * 1e3)
             ttft_high = max(ttft_high, heavier.ttft_s * 1e3)
+            tpot_low = max(min(tpot_low, lighter.tpot_s * 1e3), least_tpot_ms)
 
     if (rate or traffic.think_s) and not replica.limits.mixed_batch:
         # Where prefills run first, a little more load stalls the decodes for much longer.

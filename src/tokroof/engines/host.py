@@ -4,6 +4,7 @@ import math
 import re
 from dataclasses import replace
 
+from tokroof.core.host_memory import FASTEST_DESKTOP_BYTES_S
 from tokroof.core.remarks import remark
 from tokroof.core.specs.device import Device
 from tokroof.core.specs.model import Experts, Model
@@ -16,7 +17,6 @@ from tokroof.inputs.hardware.ram import DEFAULT_RAM_CHANNELS, describe_ram, usua
 
 _INTEGRATED = re.compile(r"radeon-\d+m")  # such a GPU runs on whatever RAM the machine was given
 _FEW_DENSE_SHARE = 0.25
-_FASTEST_DESKTOP_BYTES_S = 130e9  # two channels of DDR5-8000
 
 
 def with_ram(device: Device, setup: Setup, remarks: Remarks) -> Device:
@@ -110,7 +110,7 @@ def has_server_ram(setup: Setup) -> bool:
     """Whether its RAM has more channels than a desktop's, or is faster than two can be."""
     if setup.ram_channels or not isinstance(setup.host, Device):
         return (setup.ram_channels or 0) > DEFAULT_RAM_CHANNELS
-    return setup.host.bandwidth_bytes_s > _FASTEST_DESKTOP_BYTES_S
+    return setup.host.bandwidth_bytes_s > FASTEST_DESKTOP_BYTES_S
 
 
 def usual_cpu(bandwidth_bytes_s: float) -> Device:

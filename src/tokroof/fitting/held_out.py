@@ -63,7 +63,7 @@ def range_weights(trials: Sequence[Trial]) -> dict[str, dict[str, float]]:
         for metric, name in METRICS.items()
     }
     pooled = [miss for found in misses.values() for miss in found]
-    return {name: fit_widths(found or pooled) for name, found in misses.items()}
+    return {name: fit_widths(found or pooled, name) for name, found in misses.items()}
 
 
 def _miss(trial: Trial, metric: str) -> Miss:

@@ -15,10 +15,13 @@ _SOFTNESS = 0.1  # of the quantile loss's corner, in log width
 _STIFFNESS = 0.03  # the pull of each trait toward no effect, against a mean loss
 _SOURCE_POWER = 0.25  # a source of n rows weighs n to this power, so that no large one rules
 # Thinner evidence always widens a range, and so does whatever few teams have measured.
-_LEAST = {"relatives": 1.1, "extrapolated": 1.3, "guessed-ram": 1.2} | dict.fromkeys(
+_LEAST = {"relatives": 1.1, "extrapolated": 1.3} | dict.fromkeys(
     ("experts", "new-layers", "varied", "speculative", "offload", "dp-attention", "disaggregated"),
     1.1,
 )
+# The RAM's speed sets the pace of a decode. A prompt waits for PCIe or for the cores instead.
+# One machine has measured a server's RAM, so that range is about as wide as `socket_bytes_s`' prior.
+_LEAST_IN_DECODE = _LEAST | {"guessed-ram": 1.2, "server-ram": 2}
 
 
 class Miss(NamedTuple):
@@ -29,7 +32,7 @@ class Miss(NamedTuple):
     log_ratio: float
 
 
-def fit_widths(misses: Sequence[Miss]) -> dict[str, float]:
+def fit_widths(misses: Sequence[Miss], metric: str) -> dict[str, float]:
     """The weights of `uncertainty.spread`, by quantile regression of each error's log size."""
     design = np.array([[1, *(trait in miss.regime for trait in TRAITS)] for miss in misses], float)
     sizes = np.log(np.abs([miss.log_ratio for miss in misses]) + 1e-3)
@@ -47,6 +50,7 @@ def fit_widths(misses: Sequence[Miss]) -> dict[str, float]:
             weights * slope
         )
 
-    bounds = [(np.log(_LEAST.get(name, 1e-3)), 3.0) for name in ("all", *TRAITS)]
+    least = _LEAST if metric == "ttft_ms" else _LEAST_IN_DECODE
+    bounds = [(np.log(least.get(name, 1e-3)), 3.0) for name in ("all", *TRAITS)]
     solved = minimize(loss, np.zeros(len(bounds)), jac=True, bounds=bounds, method="L-BFGS-B")
     return {name: float(np.exp(log)) for name, log in zip(("all", *TRAITS), solved.x, strict=True)}
