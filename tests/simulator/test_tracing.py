@@ -47,6 +47,7 @@ def test_a_flattened_step_takes_the_time_of_the_step_itself(model, gpu, setup):
 def test_operands_keep_their_order_and_their_signs():
     def formula(x, y):
         mixed = (3 - x) / (y - 5) + 2 / x + 2**y + (-2) ** TERMS.floor(x) + 0 * x + 1 * y
+        mixed = mixed + TERMS.where((x == 2) | (y != abs(y)), -x, 1)
         return mixed + TERMS.where((x >= 2) & (y <= 1), TERMS.exp(y), TERMS.log(TERMS.ceil(x)))
 
     flat = flatten(formula)

@@ -83,7 +83,6 @@ def read_capacities(paths: StrPath | Iterable[StrPath], configs: StrPath | None)
 
 
 def _capacity(row: Row, model: Model) -> Capacity:
-    notes = row.text("notes")
     deployment = deploy_measured(model, row.text("gpu"), _setup(row, model))
     server = start_server(deployment, _ANY_LOAD)
     if server.budget.states.is_strict:  # it ran with the default limit, which we might lower

@@ -20,7 +20,7 @@ _LEAST = {"relatives": 1.1, "extrapolated": 1.3} | dict.fromkeys(
     1.1,
 )
 # The RAM's speed sets the pace of a decode. A prompt waits for PCIe or for the cores instead.
-# One machine has measured a server's RAM, so that range is about as wide as `socket_bytes_s`' prior.
+# One machine has measured a server's RAM, so its range is near the prior of `socket_bytes_s`.
 _LEAST_IN_DECODE = _LEAST | {"guessed-ram": 1.2, "server-ram": 2}
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from tokroof.core.arithmetic import NUMBERS, Arithmetic
 
 
-def _operator(template: str) -> Callable[..., "Term"]:
+def _operator(template: str) -> Callable[..., Any]:
     return lambda *operands: Term(template, operands)
 
 
@@ -30,12 +30,12 @@ class Term:
 
     # Most models lack most kinds of layer, so many terms vanish.
     def __add__(self, other: "Term | float") -> "Term":
-        return self if other == 0 else Term("{0} + {1}", (self, other))
+        return self if _is_constant(other, 0) else Term("{0} + {1}", (self, other))
 
     def __mul__(self, other: "Term | float") -> "Term | float":
-        if other == 0:
+        if _is_constant(other, 0):
             return 0.0
-        return self if other == 1 else Term("{0} * {1}", (self, other))
+        return self if _is_constant(other, 1) else Term("{0} * {1}", (self, other))
 
     __radd__, __rmul__ = __add__, __mul__
     __sub__, __rsub__ = _operator("{0} - {1}"), _operator("{1} - {0}")
@@ -43,7 +43,14 @@ class Term:
     __pow__, __rpow__ = _operator("{0} ** {1}"), _operator("{1} ** {0}")
     __lt__, __le__ = _operator("{0} < {1}"), _operator("{0} <= {1}")
     __gt__, __ge__ = _operator("{0} > {1}"), _operator("{0} >= {1}")
+    __eq__, __ne__ = _operator("{0} == {1}"), _operator("{0} != {1}")
     __and__ = __rand__ = _operator("{0} and {1}")
+    __or__ = __ror__ = _operator("{0} or {1}")
+    __neg__, __abs__ = _operator("-{0}"), _operator("abs({0})")
+
+
+def _is_constant(value: Term | float, constant: float) -> bool:
+    return not isinstance(value, Term) and value == constant
 
 
 def _function(on_numbers: Callable[..., float], template: str) -> Callable[..., Any]:
@@ -75,15 +82,15 @@ def flatten(formula: Callable[..., float]) -> Callable[..., float]:
     """A quicker function with the same results. The formula must compute with `TERMS`."""
     parameters = list(inspect.signature(formula).parameters)
     variables: dict[str, str] = {}  # by expression, so that a repeated one is computed once
-    names: dict[Term, str] = {}
+    names: dict[int, str] = {}  # by the term's identity
 
     def name(value: Term | float) -> str:
         if not isinstance(value, Term):
             return f"({float(value)!r})"
-        if value not in names:
+        if id(value) not in names:
             expression = value.template.format(*map(name, value.operands))
-            names[value] = variables.setdefault(expression, f"v{len(variables)}")
-        return names[value]
+            names[id(value)] = variables.setdefault(expression, f"v{len(variables)}")
+        return names[id(value)]
 
     result = name(formula(*(Term(f"{parameter} + 0.0") for parameter in parameters)))
     body = "".join(f" {variable} = {expression}\n" for expression, variable in variables.items())
