@@ -16,12 +16,12 @@ _STIFFNESS = 0.03  # the pull of each trait toward no effect, against a mean los
 _SOURCE_POWER = 0.25  # a source of n rows weighs n to this power, so that no large one rules
 # Thinner evidence always widens a range, and so does whatever few teams have measured.
 _LEAST = {"relatives": 1.1, "extrapolated": 1.3} | dict.fromkeys(
-    ("experts", "new-layers", "varied", "speculative", "offload", "dp-attention", "disaggregated"),
+    ("experts", "new-layers", "varied", "speculative", "dp-attention", "disaggregated"),
     1.1,
 )
-# The RAM's speed sets the pace of a decode. A prompt waits for PCIe or for the cores instead.
+# The RAM sets the pace of an offloaded decode. A prompt waits for PCIe or for the cores instead.
 # One machine has measured a server's RAM, so its range is near the prior of `socket_bytes_s`.
-_LEAST_IN_DECODE = _LEAST | {"guessed-ram": 1.2, "server-ram": 2}
+_LEAST_IN_DECODE = _LEAST | {"offload": 1.1, "guessed-ram": 1.2, "server-ram": 2}
 
 
 class Miss(NamedTuple):
