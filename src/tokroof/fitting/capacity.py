@@ -23,6 +23,7 @@ from tokroof.fitting.question import count
 from tokroof.fitting.speed import with_constants
 from tokroof.fitting.table import ModelFolder
 from tokroof.inputs.constants import all_constants
+from tokroof.inputs.engine_table import read_month
 from tokroof.inputs.files import StrPath, read_text
 from tokroof.inputs.tables import Row, Table
 from tokroof.units import GIB
@@ -106,10 +107,8 @@ def _is_patched(row: Row, deployment: Deployment) -> bool:
     """Whether its notes say so, or it ran a model for which its engine had no code yet."""
     if _PATCHED.search(row.text("notes")):
         return True
-    month = row.text("date")[: len("YYYY-MM")]
-    return bool(month) and was_unmerged(
-        deployment.engine.name, deployment.model.architecture, month
-    )
+    date, architecture = row.text("date"), deployment.model.architecture
+    return bool(date) and was_unmerged(deployment.engine.name, architecture, read_month(date))
 
 
 def _setup(row: Row, model: Model) -> Setup:

@@ -46,7 +46,7 @@ def _read_version(text: str, low: list[int], high: list[int]) -> list[int] | Non
     return number if low <= number[: len(low)] <= high else None
 
 
-def _month(date: str) -> str:
+def read_month(date: str) -> str:
     """YYYY-MM. A bare year stands for its middle."""
     match = re.match(r"(\d{4})(?:[-/.](\d{1,2}))?", date.strip())
     if not match:
@@ -70,7 +70,7 @@ def engine_fields(name: str, version: str | None, date: str | None) -> dict[str,
     if number:
         reached = [each for each in generations if each["since"] <= number]
     else:
-        reached = [each for each in generations if not date or each["date"] <= _month(date)]
+        reached = [each for each in generations if not date or each["date"] <= read_month(date)]
     rules = dict(facts)
     if base := facts.get("built_on"):  # what it doesn't restate is that engine's, of the same date
         rules = _rules_of_date(base, (reached or generations[:1])[-1]["date"]) | rules

@@ -34,7 +34,7 @@ class Rank:
         self.luck, self.draft_spread = luck, replica.coefficients.draft_spread
         self.limits, self.token_budget = limits, int(limits.token_budget)
         self.accept_length = float(replica.accept_length)
-        # Of the token budget.
+        # What a decode takes of the token budget. Where batches aren't mixed, it takes none.
         self.tokens_per_decode = 1 + int(replica.num_draft_tokens) if limits.mixed_batch else 0
         self.kv_cache = KVCache(replica, reserve_fraction)
         self.prefix_cache = PrefixCache(replica.kv_layout)

@@ -55,16 +55,14 @@ class Replays:
         # For hardware that missed a target on the whole trace, its excess on the stretches.
         self.refuted: dict[Hashable, float] = {}
         self._whole: dict[tuple[Deployment, int, float], Simulated] = {}
-        self._sampled: dict[tuple[Deployment, int, float], Simulated] = {}
+        self._sampled: dict[tuple[Trace, Deployment, int, float], Simulated] = {}
 
     def sampled(self, deployment: Deployment, replicas: int, speedup: float) -> Simulated:
         """The whole trace's latencies, as its stretches foretell them."""
         key = deployment, replicas, speedup
         if self.sample.weights is None:
             return self.whole(*key)
-        if key not in self._sampled:
-            self._sampled[key] = self._play(self.sample, *key)
-        return self._sampled[key]
+        return self._play(self.sample, *key)
 
     def rehearsed(self, deployment: Deployment, replicas: int, speedup: float) -> Latency:
         """The same from many more stretches, which foretell a long trace's tail far better."""
@@ -77,10 +75,13 @@ class Replays:
     def _play(
         self, sample: Sample, deployment: Deployment, replicas: int, speedup: float
     ) -> Simulated:
-        options = SimulateOptions(replicas=replicas, routing=self.routing)
-        run = simulate_deployment(deployment, faster(sample.trace, speedup), options)
-        figures = summary(run, sample.latencies(run, self.percent))
-        return dataclasses.replace(figures, overloaded=False)
+        key = sample.trace, deployment, replicas, speedup
+        if key not in self._sampled:
+            options = SimulateOptions(replicas=replicas, routing=self.routing)
+            run = simulate_deployment(deployment, faster(sample.trace, speedup), options)
+            figures = summary(run, sample.latencies(run, self.percent))
+            self._sampled[key] = dataclasses.replace(figures, overloaded=False)
+        return self._sampled[key]
 
     def whole(self, deployment: Deployment, replicas: int, speedup: float) -> Simulated:
         key = deployment, replicas, speedup
