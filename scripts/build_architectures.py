@@ -42,11 +42,13 @@ def in_vllm(path: Path) -> set[str]:
 
 
 def in_sglang(path: Path) -> set[str]:
-    """Each module of models names its classes in `EntryClass`."""
+    """Each module of models names its classes in `EntryClass`. A few configs rename theirs."""
     with ZipFile(path) as wheel:
-        modules = [name for name in wheel.namelist() if name.startswith("sglang/srt/models/")]
-        source = b"\n".join(wheel.read(name) for name in modules if name.endswith(".py"))
-    entries = re.findall(r"(?m)^ *EntryClass\b.*?= ([\[(][^\])]*|\w+)", source.decode())
+        folders = ("sglang/srt/models/", "sglang/srt/configs/")
+        modules = [name for name in wheel.namelist() if name.startswith(folders)]
+        source = b"\n".join(wheel.read(name) for name in modules if name.endswith(".py")).decode()
+    entries = re.findall(r"(?m)^ *EntryClass\b.*?= ([\[(][^\])]*|\w+)", source)
+    entries += re.findall(r'"architectures"\) == \["(\w+)"\]:\s+\w+\["architectures"\] = ', source)
     return set(re.findall(r"\b[A-Z]\w+", re.sub("#.*", "", "\n".join(entries))))
 
 

@@ -22,6 +22,16 @@ def own_code(*classes):
     return {"auto_map": dict.fromkeys(classes, "")}
 
 
+def dspark(layers, markov_rank):
+    """What DeepSeek's configs gain with a DSpark draft, which reads the last three layers."""
+    return {
+        "dspark_block_size": 5,
+        "dspark_noise_token_id": 128799,
+        "dspark_target_layer_ids": [layers - 3, layers - 2, layers - 1],
+        "dspark_markov_rank": markov_rank,
+    }
+
+
 # Copies that aren't worth a name, or whose id no longer resolves.
 LEFT_OUT = ("decapoda-research/", "ShipItMind/", "unsloth/", "humain-ai/", "mlx-community/")
 # More ids with another's shape. These and the next table are recalled from the publishers' model
@@ -34,6 +44,8 @@ STAND_INS = {
     "deepseek-ai/DeepSeek-R1-Distill-Qwen-32B": "Qwen--Qwen2.5-32B.json",
     "deepseek-ai/DeepSeek-R1-0528-Qwen3-8B": "Qwen--Qwen3-8B.json",
     "deepseek-ai/DeepSeek-V2-Lite-Chat": "deepseek-ai--DeepSeek-V2-Lite.json",
+    "deepseek-ai/DeepSeek-V4-Flash-DSpark": "deepseek-ai--DeepSeek-V4-Flash.json",
+    "deepseek-ai/DeepSeek-V4-Pro-DSpark": "deepseek-ai--DeepSeek-V4-Pro.json",
     "google/gemma-2-9b-it": "google--gemma-2-9b.json",
     "meta-llama/Llama-2-7b-chat-hf": "meta-llama--Llama-2-7b-hf.json",
     "meta-llama/Llama-2-70b-chat-hf": "meta-llama--Llama-2-70b-hf.json",
@@ -66,6 +78,8 @@ CORRECTIONS = {
         },
     },
     "deepseek-ai/DeepSeek-R1-Distill-Qwen-7B": {"rope_theta": 10000},
+    "deepseek-ai/DeepSeek-V4-Flash-DSpark": dspark(layers=43, markov_rank=256),
+    "deepseek-ai/DeepSeek-V4-Pro-DSpark": dspark(layers=61, markov_rank=512),
     # The base model's checkpoint is 32-bit, and the tuned one's is not.
     "google/gemma-2-9b-it": {"torch_dtype": "bfloat16"},
     "huggyllama/llama-7b": {"architectures": ["LlamaForCausalLM"]},
@@ -133,7 +147,9 @@ RESTORED = {
         },
     },
 }
-NOISE = re.compile(r"^(meta|nvidia|c4ai)-|-(instruct|it|chat|hf|bf16|17b-\d+e|v0\.?\d)(?=-|$)")
+NOISE = re.compile(
+    r"^(meta|nvidia|c4ai)-|-(instruct|it|chat|hf|bf16|dspark|17b-\d+e|v0\.?\d)(?=-|$)"
+)
 TUNED = re.compile(r"-(instruct|it|chat)(-|$)", re.I)
 RELEASE = re.compile(r"-2[4-9][01]\d$")
 

@@ -57,11 +57,11 @@ def group_table(answers):
 
 
 def coverage_table(answers):
-    """Of the answered rows, the share inside their range: by row, and as a mean over sources."""
-    pairs, rows = answered(answers), []
-    for name, found in errors_by_class(pairs).items():
-        own = [pair for pair in pairs if name in pair[0].classes]
-        shares = {key: f"{coverage(own, key):.0%} ({found[key].coverage:.0%})" for key in found}
+    """The share of each class's rows that are inside their range."""
+    rows = []
+    for name, found in errors_by_class(answers).items():
+        own = [pair for pair in answers if name in pair[0].classes]
+        shares = {key: f"{coverage(own, key):.0%}" for key in found}
         rows.append([name, *cells(shares, str)])
     return table(["Class"], rows)
 
@@ -122,11 +122,9 @@ def main(shared):
     blocks = {
         "classes": f"{class_table(headline)}\n{counts(headline)}",
         "clusters": f"{class_table(clusters)}\n{counts(clusters)}\n"
-        "That table counts an unanswered row as outside its range. The ranges hold these shares "
-        "of the answered rows, with the mean over sources in brackets:\n\n"
-        + coverage_table(clusters),
-        "cluster_groups": f"{group_table(by_group)}\nOver the answered rows alone:\n\n"
-        + group_table(answered(by_group)),
+        "A source with a row or two sways those means. The ranges hold "
+        "these shares of all the rows:\n\n" + coverage_table(clusters),
+        "cluster_groups": group_table(by_group),
         "headline": readme_table(headline),
         "sources": source_table(headline),
         "support": support(result),

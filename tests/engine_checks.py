@@ -18,7 +18,30 @@ from tokroof.engines.launch import launch_command
 from tokroof.inputs.hardware.catalog import load_device
 
 HERE = Path(__file__).parent
-DRAFT = "Qwen/Qwen2.5-0.5B-Instruct"  # the one draft model that a command may name
+DRAFT = "Qwen/Qwen2.5-0.5B-Instruct"  # the one whole draft model that a command may name
+# What the engines' checks read of Kimi-K3's two DSpark drafts.
+K3_DRAFT = {"hidden_size": 7168, "intermediate_size": 14336, "num_hidden_layers": 5}
+K3_DRAFT |= {"num_attention_heads": 64, "vocab_size": 163840, "markov_rank": 256}
+K3_DRAFT |= {"max_position_embeddings": 1048576, "dtype": "bfloat16"}
+DSPARK_DRAFTS = {
+    "Inferact/Kimi-K3-DSpark": {
+        "architectures": ["K3DSparkModel"],
+        "model_type": "k3_dspark",
+        "num_key_value_heads": 64,
+        "num_target_layers": 5,
+        "target_layer_ids": [2, 23, 47, 71, 89],
+        "mask_token_id": 163839,
+    },
+    "RadixArk/Kimi-K3-DSpark": {
+        "architectures": ["DSparkDraftModel"],
+        "model_type": "qwen3",
+        "num_key_value_heads": 16,
+        "head_dim": 64,
+        "block_size": 7,
+        "markov_head_type": "vanilla",
+        "dflash_config": {"mask_token_id": 163824, "target_layer_ids": [7, 23, 51, 67, 83]},
+    },
+}
 # These change a model's layers, so a model is built again with each.
 REBUILT_FLAGS = {
     "--data-parallel-size",
@@ -135,6 +158,8 @@ def ask_engine(run_with_vllm, shared, tmp_path):
     read_configs = runpy.run_path(HERE.parent / "scripts" / "build_models.py")["read_configs"]
     configs = {hub_id: files for hub_id, *files in read_configs(shared / "models" / "configs")}
     write_checkpoint(tmp_path / DRAFT, *configs[DRAFT])
+    for hub_id, config in DSPARK_DRAFTS.items():
+        write_checkpoint(tmp_path / hub_id, K3_DRAFT | config)
 
     def ask(engine, cases):
         built, paths = set(), (tmp_path / "cases.json", tmp_path / "errors.json")

@@ -174,6 +174,13 @@ def test_users_and_people_get_pools_that_hold_them(load):
     assert option.estimate.queued < 0.25 * option.estimate.running
 
 
+def test_fewer_users_never_need_a_dearer_fleet():
+    loads = (Load(users=users, **LENGTHS) for users in range(2500, 4501, 500))
+    costs = [best(R1, load, TARGET, H200).usd_per_hour for load in loads]
+    assert costs == sorted(costs)
+    assert costs[0] < costs[-1]
+
+
 def test_a_safe_system_has_more_workers_and_not_a_second_copy():
     load = Load(rate=100, **LENGTHS)
     usual, safe = (

@@ -414,3 +414,12 @@ def test_a_run_stops_early_only_if_its_tail_after_the_warm_up_misses(seed):
     for share, is_whole in (1.0001, True), (0.3, False):
         options = SimulateOptions(**{f"{name}_limit_s": share * tail_ms / 1e3})
         assert bool(unless_tail_misses(deployment, load, options, percent, 60)) == is_whole
+
+
+@pytest.mark.parametrize("users", [2, 3, 5, 8])
+def test_the_estimate_agrees_where_the_server_does_little_but_prefill(users):
+    question = "llama-3.1-8b", "a100"
+    lengths = {"input_tokens": 4106, "output_tokens": 2, "users": users}
+    played = simulate(*question, Load(**lengths, requests=100 * users))
+    predicted = estimate(*question, Load(**lengths))
+    assert predicted.total_tok_s == pytest.approx(played.total_tok_s, rel=0.07)

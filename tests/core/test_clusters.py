@@ -193,8 +193,8 @@ def test_whole_machines_are_paid_for():
 
 
 def test_a_sweep_goes_on_until_a_pool_is_full():
-    points = sweep(R1, "h100", Load(**CHAT), dataclasses.replace(POOLS, decode_workers=6)).points
-    last = points[-1]
+    setup = dataclasses.replace(POOLS, prefill_workers=4, decode_workers=12)
+    last = sweep(R1, "h100", Load(**CHAT), setup).points[-1]
     assert last.users > 4096
     assert last.requests_per_s > 0.8 * min(last.prefill_pool_rate, last.decode_pool_rate)
 

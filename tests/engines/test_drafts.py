@@ -1,8 +1,11 @@
-"""The accept length that a draft is given."""
+"""Drafts: their accept lengths, and the published ones that propose a block at once."""
+
+import json
 
 import pytest
 
-from tokroof import Setup, estimate
+from tokroof import Load, Setup, UnsupportedError, estimate, explain, read_server, server_setup
+from tokroof.inputs.models.dspark import dspark_drafts
 
 
 def speculation(model, **setup):
@@ -30,3 +33,126 @@ def test_other_drafts_and_a_stated_acceptance_leave_those_lengths_aside():
     eagle, _ = speculation("deepseek-r1", draft="eagle3", draft_tokens=2)
     stated, _ = speculation("deepseek-r1", draft="mtp", draft_tokens=2, acceptance=0.9)
     assert (eagle, stated) == pytest.approx((1 + 0.7 + 0.49, 1 + 0.9 + 0.81))
+
+
+def test_a_guessed_accept_length_widens_the_range_more_for_a_deeper_draft():
+    def widening(tokens):
+        deep = {"tp": 8, "draft": "dspark", "draft_tokens": tokens}
+        guessed = estimate("kimi-k3", "b300", setup=Setup(**deep))
+        length = guessed.deployment.speculation.accept_length
+        stated = estimate("kimi-k3", "b300", setup=Setup(**deep, accept_length=length))
+        assert guessed.tpot_ms == pytest.approx(stated.tpot_ms)
+        (low, high), (stated_low, stated_high) = guessed.ranges["tpot_ms"], stated.ranges["tpot_ms"]
+        return high / low / (stated_high / stated_low)
+
+    assert widening(15) > widening(7) > widening(1) == pytest.approx(1)
+
+
+def draft_ms(model, phase="decode", **setup):
+    result = estimate(model, "b300", Load(input_tokens=8192), Setup(tp=8, **setup))
+    terms = getattr(explain(result), phase).terms
+    return next(term.ms for term in terms if term.name == "draft")
+
+
+def test_a_block_takes_one_pass_however_long_it_is():
+    def growth(draft):
+        short, long = (draft_ms("deepseek-v4-pro", draft=draft, draft_tokens=n) for n in (2, 8))
+        return long / short
+
+    assert growth("mtp") == pytest.approx(4)
+    assert 1 < growth("dspark") < 1.5
+
+
+def test_a_prompt_passes_none_of_a_block_drafts_layers():
+    """Its 8,192 tokens take one 7,168 x 35,840 matmul, at 1 to 2.25 dense PFLOPS."""
+    flops = 2 * 8192 * 7168 * 35840
+    assert flops / 2.25e12 < draft_ms("kimi-k3", "prefill", draft="dspark") < flops / 1e12
+
+
+def added_bytes(model):
+    """What the draft adds to the weights of each of 8 GPUs."""
+    plain, drafted = (
+        estimate(model, "b300", setup=Setup(tp=8, draft=draft)).memory.weight_bytes
+        for draft in (None, "dspark")
+    )
+    return drafted - plain
+
+
+def test_a_dspark_draft_weighs_what_its_tensors_do():
+    """The shapes are those that ATOM's models/kimi_k3_dspark.py lists."""
+    attention = 7168 * (1536 + 576 + 8192) + 12288 * 1536 + 16384 * 512
+    layers = 5 * (attention + 3 * 14336 * 7168)
+    on_every_gpu = 7168 * 35840 + 2 * 163840 * 256
+    expected = 2 * (layers / 8 + on_every_gpu)
+    assert added_bytes("kimi-k3") == pytest.approx(expected, rel=0.01)
+
+
+def test_a_bundled_draft_has_three_of_the_models_own_layers():
+    whole = estimate("deepseek-v4-pro", "b300", setup=Setup(tp=8)).memory.weight_bytes
+    assert added_bytes("deepseek-v4-pro") == pytest.approx(whole * 3 / 61, rel=0.15)
+
+
+def test_the_table_agrees_with_the_one_config_that_describes_its_draft(shared):
+    path = shared / "models" / "configs" / "deepseek-ai--DeepSeek-V4.1-Flash.json"
+    config = json.loads(path.read_text())["text_config"]
+    (row,) = (each for each in dspark_drafts() if each.model_type == "deepseek_v41")
+    assert (row.tokens, row.markov_rank, row.layers, row.features, dict(row.experts)) == (
+        config["dspark_block_size"],
+        config["dspark_markov_rank"],
+        config["num_nextn_predict_layers"],
+        len(config["dspark_target_layer_ids"]),
+        {
+            "experts": config["dspark_n_routed_experts"],
+            "chosen": config["dspark_num_experts_per_tok"],
+        },
+    )
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+@pytest.mark.parametrize("model", ["deepseek-v4-pro", "deepseek-v4.1-flash", "kimi-k3"])
+@pytest.mark.parametrize("tokens", [None, 3])
+def test_a_dspark_command_names_its_draft_and_reads_back(engine, model, tokens):
+    setup = Setup(tp=8, engine=engine, draft="dspark", draft_tokens=tokens)
+    wanted = estimate(model, "b300", setup=setup)
+    assert "-DSpark " in wanted.launch_command.replace('"', " ") or "V4.1" in wanted.launch_command
+    read = server_setup(read_server(wanted.launch_command), gpu="b300")
+    again = estimate(read.model, "b300", setup=read.setup)
+    assert not read.unmodelled
+    assert again.tpot_ms == pytest.approx(wanted.tpot_ms)
+
+
+def test_another_checkpoint_is_not_replaced_by_the_one_that_holds_the_draft():
+    result = estimate(
+        "deepseek-v4-flash", "b300", setup=Setup(tp=8, weights="bf16", draft="dspark")
+    )
+    assert "vllm serve PATH_TO_CHECKPOINT_WITH_DSPARK " in result.launch_command
+
+
+def test_a_server_with_an_unknown_dspark_draft_is_told_that_it_is_left_out():
+    config = '{"method": "dspark", "model": "deepseek-ai/dspark_qwen3_8b_block7"}'
+    read = server_setup(read_server(f"vllm serve Qwen/Qwen3-8B -sc '{config}'"), gpu="h100")
+    assert read.setup.draft is None
+    assert read.unmodelled == ("a DSpark draft that tokroof doesn't know",)
+
+
+@pytest.mark.parametrize(
+    ("model", "setup", "words"),
+    [
+        ("qwen3-8b", {"draft": "dspark"}, "knows no DSpark draft for qwen3-8b"),
+        ("kimi-k3", {"draft": "dspark", "engine": "trtllm"}, "knows no DSpark draft"),
+        ("deepseek-v4-flash", {"draft": "dspark", "engine_version": "0.24.0"}, "before 0.25"),
+        ("deepseek-ai/DeepSeek-V4-Flash-DSpark", {"draft": "mtp"}, "Use --draft dspark"),
+    ],
+)
+def test_a_draft_that_cannot_run_or_is_unknown_is_refused(model, setup, words):
+    with pytest.raises(UnsupportedError, match=words):
+        estimate(model, "b300", setup=Setup(tp=8, **setup))
+
+
+@pytest.mark.parametrize("name", ["DFlashDraftModel", "Qwen3DSparkModel", "LlamaForCausalLMEagle3"])
+def test_a_checkpoint_of_heads_is_not_taken_for_a_draft_model(tmp_path, name):
+    config = {"architectures": [name], "model_type": "qwen3", "num_hidden_layers": 5}
+    config |= {"hidden_size": 4096, "vocab_size": 151936}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UnsupportedError, match="drafts from a model's hidden states"):
+        estimate("qwen3-8b", "h100", setup=Setup(draft=str(tmp_path)))

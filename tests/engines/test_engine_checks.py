@@ -89,6 +89,14 @@ CLUSTERS = [
     ("gpt-oss-120b", "h100", {"dp": 4}),
     ("nemotron-3.5-lightning-30b-a3b-nvfp4", "b200", {"dp": 16, **POOLS}),
 ]
+V4_DSPARK = "deepseek-ai/DeepSeek-V4-Flash-DSpark"
+DSPARK = [
+    (V4_DSPARK, "b200", {"tp": 4, "draft": "dspark"}),
+    (V4_DSPARK, "b200", {"dp": 8, "draft": "heads", "draft_tokens": 7}),
+    (V4_DSPARK, "b200", {"dp": 8, "prefill_tp": 4, "draft": "dspark", **POOLS}),
+    ("deepseek-v4.1-flash", "b200", {"tp": 4, "draft": "heads"}),
+    ("kimi-k3", "b300", {"tp": 8, "draft": "dspark"}),
+]
 BALANCED = {"dp": 8, "redundant_experts": 0}
 # What we refuse, and some words of the engine's own error.
 REFUSED = {
@@ -114,6 +122,7 @@ REFUSED = {
         ("nemotron-3-nano-30b-a3b", "h100", {"tp": 16}, "does not divide num_groups"),
         ("deepseek-v4-flash", "h200", {"tp": 16}, "8 is not divisible by 16"),
         ("qwen2.5-7b", "h100", {"draft": "qwen2.5-0.5b"}, "same vocabulary size"),
+        ("deepseek-v4.1-flash", "b200", {"tp": 4, "draft": "mtp"}, "no classic-MTP draft"),
         ("gpt-oss-120b", "h200", BALANCED, "EPLB is not supported"),
         ("minimax-m2-awq", "h200", BALANCED, "EPLB is not supported"),
         ("kimi-k2.5", "h200", BALANCED, "EPLB is not supported"),
@@ -131,6 +140,8 @@ REFUSED = {
         ("llama-3.1-405b-fp8", "h200", {"tp": 8}, "Unknown quantization method: fbgemm_fp8"),
         ("deepseek-r1", "h200", {"tp": 8, "pp": 2, "draft": "mtp"}, "PP + speculative decoding"),
         ("deepseek-v4.1-flash", "b200", {"tp": 4, "pp": 2}, "does not support pipeline"),
+        ("deepseek-v4.1-flash", "b200", {"tp": 4, "draft": "mtp"}, "other than DSpark"),
+        ("deepseek-v4-flash", "b200", {"tp": 4, "draft": "eagle3"}, "Only EAGLE and DSPARK"),
         (
             "qwen3-30b-a3b",
             "h100",
@@ -201,7 +212,7 @@ def plan_cases(engine, count):
 
 
 def taken_cases(engine):
-    for model, gpu, choices in (*TAKEN[engine], *CLUSTERS):
+    for model, gpu, choices in (*TAKEN[engine], *CLUSTERS, *DSPARK):
         estimate = tokroof.estimate(model, gpu, Load(), Setup(engine=engine, **choices))
         assert estimate.fits, (model, gpu, choices)
         assert is_promised(estimate.warnings), (model, gpu, choices)

@@ -216,7 +216,7 @@ class TestTheTable:
     rows = tuple(row for rows in read_table("refusals.toml").values() for row in rows)
 
     def test_each_row_is_a_refusal_or_a_doubt_about_an_option(self):
-        names = dict.fromkeys(("model", "gpu", "weights", "cache", "tp"), "")
+        names = dict.fromkeys(("model", "gpu", "weights", "cache", "tp", "block"), "")
         for row in self.rows:
             assert ("cannot" in row) != ("doubt" in row)
             assert hasattr(Setup(), row["option"])
@@ -228,7 +228,7 @@ class TestTheTable:
         formats = read_table("formats.toml")
         weights = [weight_format(name) for name in (*formats["weights"], "Q4_K_M")]
         small, t4, b200 = load_model("qwen3-0.6b"), load_device("t4"), load_device("b200")
-        setups = [Setup(draft="mtp"), Setup(draft=load_model("gpt2"))]
+        setups = [Setup(draft=each) for each in ("mtp", "eagle3", "dspark", load_model("gpt2"))]
         setups.append(Setup(batch_overlap=True, prefill_workers=1))
         possible = frozenset().union(
             *map(refusals.device_facts, all_devices()),

@@ -99,7 +99,8 @@ def test_each_source_counts_once_in_its_class(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("column", "cell"), [("dp", "8"), ("prefill_pp", "2"), ("speculative", "ngram")]
+    ("column", "cell"),
+    [("dp", "8"), ("prefill_pp", "2"), ("speculative", "ngram"), ("speculative", "draft")],
 )
 def test_a_row_with_a_feature_that_we_lack_is_unanswered(tmp_path, column, cell):
     path = tmp_path / "t.csv"
@@ -108,6 +109,17 @@ def test_a_row_with_a_feature_that_we_lack_is_unanswered(tmp_path, column, cell)
         f"model,gpu,concurrency,input_tokens,output_tokens,tpot_ms,{column}\n{row},{cell}\n{row},"
     )
     assert [each.line for each in score(path).unanswered] == [2]
+
+
+def test_an_unnamed_draft_is_the_models_published_one_and_called_a_guess(tmp_path):
+    path = tmp_path / "t.csv"
+    rows = (f"kimi-k3,b300,8,8,512,256,9,{kind}\n" for kind in ("draft", "dspark", ""))
+    header = "model,gpu,tp,concurrency,input_tokens,output_tokens,tpot_ms,speculative\n"
+    path.write_text(header + "".join(rows))
+    result = score(path)
+    unnamed, named, plain = (row["pred_tpot_ms"] for row in result.predictions)
+    assert unnamed == named != plain
+    assert [note.startswith("A guess: in 1 row ") for note in result.notes] == [True]
 
 
 def test_a_row_has_the_spare_experts_without_which_it_could_not_have_run(tmp_path):

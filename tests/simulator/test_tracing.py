@@ -19,6 +19,8 @@ DEPLOYMENTS = [
     ("qwen3-next-80b-a3b", "h200", Setup(tp=2, ep=2, eager=True)),
     ("gpt-oss-120b", "4090", Setup(engine="llamacpp", cpu_experts=30)),
     ("qwen3-32b", "3090+3060", Setup(weights="Q4_K_M")),
+    ("deepseek-v4-flash", "b200", Setup(dp=8, draft="dspark")),
+    ("kimi-k3", "b300", Setup(tp=8, draft="dspark")),
     ("deepseek-r1", "h200", Setup(dp=16, draft="mtp", batch_overlap=True)),
     ("deepseek-v3.2", "b200", Setup(engine="sglang", tp=2, dp=4)),
 ]

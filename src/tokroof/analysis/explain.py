@@ -161,8 +161,10 @@ def _formula(op: OpTime) -> str:
             layer_us = show_number(op.compute_s / op.repeats * 1e6)
             host_ms = max(op.seconds - op.compute_s, 0) * 1e3
             return f"{op.repeats:g} layers x {layer_us} us + {show_ms(host_ms)} on the host"
+        case Limit.DRAFT if op.repeats == 1:
+            return "one pass of the draft"
         case Limit.DRAFT:
-            return f"up to {op.repeats:g} steps of the draft"
+            return f"up to {op.repeats:g} passes of the draft"
 
 
 def _transfer(size: float, seconds: float) -> str:

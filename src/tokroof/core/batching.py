@@ -93,6 +93,7 @@ class Cycle(NamedTuple):
     decode: Step  # a step that has none
     num_decode_steps: float  # of one request
     num_mixed_steps: float  # a request's decode steps that it shares with others' prefills
+    num_queued_steps: float  # others' prefills for which its reply is too short, so it waits
     mixed_step_decodes: float  # the decodes in such a step
 
 
@@ -286,6 +287,7 @@ def cycle(
         decode=decode,
         num_decode_steps=decode_steps,
         num_mixed_steps=mixed_steps,
+        num_queued_steps=others_steps - mixed_steps - stalled_steps,
         mixed_step_decodes=mixed_step_decodes,
     )
 

@@ -1,6 +1,7 @@
 """Mean latency and throughput for a fixed number of users, each with one request in flight."""
 
 import math
+from typing import NamedTuple
 
 from tokroof.core.arithmetic import TINY
 from tokroof.core.batching import (
@@ -60,12 +61,13 @@ def serve_closed(
         recompute_fraction=recomputed,
     )
     # While a user's request is on its way, its slot is empty, unless other users are queued.
-    lag_s = _scheduling_lag_s(replica, lengths, steady, batch_size, lockstep, in_wave)
-    lag_s = lag_s + hold(replica, lengths, batch_size).steps * steady.decode.seconds
+    lag = _scheduling_lag(replica, lengths, steady, batch_size, lockstep, in_wave)
+    lag_s = lag.added_s + hold(replica, lengths, batch_size).steps * steady.decode.seconds
     round_trip_s = steady.seconds + front_s + lag_s
     period_s = xp.max(steady.seconds, round_trip_s * batch_size / users)
     requests_per_s = batch_size / period_s
-    tpot_s = steady.tpot_s
+    moved_s = lag.moved_s * xp.max(1 - (users - batch_size), 0)  # a queue fills a slot at once
+    tpot_s = steady.tpot_s - moved_s / xp.max(lengths.output - 1, 1)
     ttft_s = users / requests_per_s - tpot_s * (lengths.output - 1)  # Little's law
 
     median_ttft_s = ttft_s
@@ -85,7 +87,7 @@ def serve_closed(
         drain_s = _drain_s(replica, lengths, opening, batch_size=batch_size, waves=waves)
         run_s = front_s + opening.seconds + (waves - 1) * period_s + drain_s
         requests_per_s = requests / run_s
-        tpot_s = (_opening_tpot_s(replica, lengths, opening) + (waves - 1) * steady.tpot_s) / waves
+        tpot_s = (_opening_tpot_s(replica, lengths, opening) + (waves - 1) * tpot_s) / waves
 
         # Of the users' first requests, those that don't fit in the batch wait their turn.
         queued_ttft_s = steady.prefill_s + steady.seconds * users / (2 * batch_size)
@@ -144,26 +146,39 @@ def _ends_in_wave(replica: Replica, lengths: Lengths, batch_size: float, waves: 
     return (replica.dp > 1) * xp.min((batch_size - 1) / (1 + width_steps), replica.dp)
 
 
-def _scheduling_lag_s(
+class _Lag(NamedTuple):
+    """What comes of a new request's wait for the steps that are already scheduled."""
+
+    added_s: float  # to its round trip
+    moved_s: float  # others' prefills that run during the wait, and so not during its reply
+
+
+def _scheduling_lag(
     replica: Replica,
     lengths: Lengths,
     steady: Cycle,
     batch_size: float,
     lockstep: float,
     in_wave: float,
-) -> float:
-    """A new request waits for the steps that are already scheduled, if anyone else is running."""
-    xp = replica.xp
+) -> _Lag:
+    """It waits only if anyone else is running. Their prefills are in the cycle's time already."""
+    xp, steps, decode_s = replica.xp, steady.num_decode_steps, steady.decode.seconds
+    lag_steps = xp.where(batch_size > 1, replica.coefficients.lag_steps, 0)
+    added_steps = (steps > 0) * xp.max(lag_steps - steady.num_queued_steps, 0)
     reply_s = xp.max(steady.seconds - steady.prefill_s, 0)
-    mean_step_s = reply_s / xp.max(steady.num_decode_steps, 1)
+    others_prefills_s = xp.max(reply_s - steps * decode_s, 0)
+
     # Users in lockstep arrive just behind each other, so they meet each other's prefill steps.
     past_first_step = xp.max(1 - replica.limits.token_budget / (batch_size * lengths.prefill), 0)
     meets_prefill = lockstep * past_first_step + (1 - lockstep) * (1 - xp.exp(-in_wave))
     # Where the server does little but prefill, that wait keeps it busy and adds nothing.
-    decode_share = steady.num_decode_steps * steady.decode.seconds / steady.seconds
+    decode_share = steps * decode_s / steady.seconds
     meets_prefill = meets_prefill * xp.min(decode_share / _PREFILL_BOUND_SHARE, 1)
-    step_s = mean_step_s + meets_prefill * xp.max(steady.prefill_step_s - mean_step_s, 0)
-    return xp.where(batch_size > 1, replica.coefficients.lag_steps * step_s, 0)
+    longer_s = xp.max(steady.prefill_step_s - reply_s / xp.max(steps, 1), 0)
+    return _Lag(
+        added_s=added_steps * decode_s + lag_steps * meets_prefill * longer_s,
+        moved_s=others_prefills_s * added_steps / xp.max(steps + lag_steps, 1),
+    )
 
 
 def _drain_s(

@@ -4,10 +4,12 @@ import math
 from typing import NamedTuple
 
 from tokroof.core.specs.deployment import Deployment
+from tokroof.core.specs.device import Device
 from tokroof.units import GIB
 
 USUAL_RAM_GB = 64
-FASTEST_DESKTOP_BYTES_S = 130e9  # two channels of DDR5-8000
+DESKTOP_RAM_CHANNELS = 2  # and a laptop's, whether it has two sticks or four
+_FASTEST_DESKTOP_BYTES_S = 130e9  # two channels of DDR5-8000
 RAM_SIZES_GB = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096)
 _SYSTEM_BYTES = 4 * GIB  # what the operating system keeps; on a small machine, a quarter
 
@@ -34,6 +36,18 @@ class HostMemory(NamedTuple):
         if not self.request_bytes:
             return 0 if self.short_bytes else math.inf
         return max(self.usable_bytes - self.weight_bytes, 0) / self.request_bytes
+
+
+def has_server_ram(device: Device, stated_channels: int | None) -> bool:
+    """Whether it is a CPU with more channels than a desktop, or RAM faster than two can be.
+
+    What such a CPU streams depends on its dies and NUMA nodes, which aren't inputs.
+    """
+    if device.kind != "cpu":
+        return False
+    if stated_channels:
+        return stated_channels > DESKTOP_RAM_CHANNELS
+    return device.bandwidth_bytes_s > _FASTEST_DESKTOP_BYTES_S
 
 
 def less_system_bytes(ram_bytes: float) -> float:

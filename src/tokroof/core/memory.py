@@ -8,7 +8,7 @@ from tokroof.core.host_memory import stored_table_bytes, table_bytes
 from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.engine import Engine, Footprint
 from tokroof.core.specs.model import Dense, Experts, Model
-from tokroof.core.specs.setup import MTP
+from tokroof.core.specs.setup import DSPARK, MTP
 from tokroof.core.work import ACTIVATION_BYTES
 from tokroof.units import GIB
 
@@ -109,7 +109,9 @@ def _weight_bytes(deployment: Deployment, *, shares_head: bool = False) -> float
         stage_bytes += table_bytes(deployment) - in_file_bytes
     draft_bytes = 0.0
     if speculation := deployment.speculation:
-        draft_bytes = _weight_bytes(speculation.draft, shares_head=speculation.method == MTP)
+        shares_head = speculation.method in (MTP, DSPARK)
+        draft_bytes = _weight_bytes(speculation.draft, shares_head=shares_head)
+        draft_bytes += speculation.block.weight_bytes if speculation.block else 0
     return stage_bytes / stage.tp + draft_bytes
 
 

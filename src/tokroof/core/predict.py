@@ -146,6 +146,9 @@ def _speeds(
     if deployment.is_calibrated:
         basis = "calibrated"
         spreads = _calibrated_spreads(deployment, load, served, spreads, warnings)
+    # A calibration has already made up for a wrong guess at the accept length.
+    speculation = None if deployment.is_calibrated else deployment.speculation
+    other_lengths = speculation.other_lengths if speculation else ()
 
     watts = (deployment.device.tdp_w or 0) * deployment.total_gpus
     requests_per_s, prompt = served.requests_per_s, lengths.prompt
@@ -167,7 +170,7 @@ def _speeds(
         "max_rate": served.max_rate or None,
         "bottleneck": bottleneck(tpot_by_limit(replica, served)),
         "prefill_bottleneck": _prefill_bottleneck(replica, lengths),
-        "ranges": uncertainty.ranges(replica, traffic, served, spreads),
+        "ranges": uncertainty.ranges(replica, traffic, served, spreads, other_lengths),
         "regime": regime,
         "basis": basis,
         "reference": nearest_reference(deployment, load),

@@ -11,7 +11,7 @@ from tokroof.core.arithmetic import NUMBERS, Arithmetic, soft_max
 from tokroof.core.frozen import frozen
 from tokroof.core.kv_cache import KVLayout
 from tokroof.core.specs.coefficients import Coefficients
-from tokroof.core.specs.deployment import Fabric, Offload, Peaks
+from tokroof.core.specs.deployment import BlockDraft, Fabric, Offload, Peaks
 from tokroof.core.specs.marks import PER_GPU, Factor
 from tokroof.core.work import FLOPS_A_PARAMETER, Work
 
@@ -82,6 +82,7 @@ class Replica:
     kv_cache_bytes: Annotated[float, Factor.CAPACITY, PER_GPU]
     coefficients: Coefficients
     draft: "Replica | None" = None
+    block: BlockDraft | None = None  # of a replica that is such a draft
     num_draft_tokens: float = 0
     accept_length: float = 1  # the tokens that a request gains in a decode step
     dp: float = 1  # attention ranks; each has a cache of `kv_cache_bytes`

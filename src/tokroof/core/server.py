@@ -279,6 +279,10 @@ def _replica(
         max_graph_tokens=graphs.prefill_tokens,
         max_vector_tokens=engine.max_vector_tokens,
     )
+    if draft and speculation and speculation.block:  # its one pass carries a request's whole block
+        draft = dataclasses.replace(
+            draft, block=speculation.block, num_draft_tokens=draft_tokens - 1
+        )
     has_overlap = deployment.setup.batch_overlap
     return Replica(
         stages=_stage_work(

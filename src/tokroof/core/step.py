@@ -9,6 +9,8 @@ from tokroof.core.ops import ALL_TO_ALL, OPERATIONS, Batch, Limit, OpTime
 from tokroof.core.ranks import busiest_rank
 from tokroof.core.relay import overlap_chunks
 from tokroof.core.replica import Gpu, Replica
+from tokroof.core.specs.deployment import BlockDraft
+from tokroof.core.work import FLOPS_A_PARAMETER
 
 _HOST_KNEE = 4  # the host's launches and the GPU's work overlap almost fully
 
@@ -125,8 +127,10 @@ def _total_s(ops: list[OpTime]) -> float:
 
 
 def _draft(replica: Replica, draft: Replica, batch: Batch) -> OpTime:
-    """The draft's passes, which run within the model's step. Each proposes one token."""
+    """The draft's passes, which run within the model's step.
 
+    Each proposes one token, unless the draft proposes a whole block at once.
+    """
     # A draft with no ranks of its own has a copy on each, which takes that rank's requests.
     has_ranks = draft.dp > 1
     num_decodes = replica.xp.where(has_ranks, batch.all_decodes, batch.num_decodes)
@@ -147,10 +151,28 @@ def _draft(replica: Replica, draft: Replica, batch: Batch) -> OpTime:
         busy_s = soft_max(_total_s(ops) + kernels_s, launch_s, _HOST_KNEE)
         return busy_s + replica.coefficients.draft_pass_s
 
+    if draft.block:
+        proposing_s = pass_s(0) + replica.num_draft_tokens * _markov_s(draft.gpus[0], draft.block)
+        seconds = replica.xp.where(num_decodes > 0, proposing_s, 0)
+        seconds = seconds + _projection_s(draft.gpus[0], draft.block, batch.num_tokens)
+        return OpTime("draft", 0, 0, seconds, 0, 0, Limit.DRAFT, 1)
+
     # The first pass also takes the prompt tokens, to fill the draft's own cache.
     later_passes = replica.xp.where(batch.num_decodes > 0, replica.num_draft_tokens - 1, 0)
     seconds = pass_s(prompt_tokens) + later_passes * pass_s(0)
     return OpTime("draft", 0, 0, seconds, 0, 0, Limit.DRAFT, replica.num_draft_tokens)
+
+
+def _markov_s(gpu: Gpu, block: BlockDraft) -> float:
+    """A block's tokens are chosen in turn, and each takes one read of a small matrix."""
+    return block.markov_bytes / gpu.bandwidth_bytes_s
+
+
+def _projection_s(gpu: Gpu, block: BlockDraft, num_tokens: float) -> float:
+    """The model's tokens reach a block draft's cache by one matmul, and pass none of its layers."""
+    read_s = block.projection_bytes / gpu.bandwidth_bytes_s
+    compute_s = FLOPS_A_PARAMETER * block.projection_parameters * num_tokens / gpu.matmul_flops
+    return soft_max(read_s, compute_s, gpu.dense_knee)
 
 
 def _launch_s(gpu: Gpu, batch: Batch) -> float:

@@ -2,10 +2,11 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 
 from tokroof.core.batching import ENDLESS, Served, tpot_parts
-from tokroof.core.host_memory import FASTEST_DESKTOP_BYTES_S
+from tokroof.core.host_memory import has_server_ram
 from tokroof.core.replica import Replica
 from tokroof.core.serving import Traffic, serve_traffic
 from tokroof.core.specs.deployment import Deployment
@@ -36,12 +37,6 @@ _STALL_EXPONENT = 0.4  # chosen so that the range holds the simulator's mean
 _CACHE_DOUBT = 1.25  # the room for histories may be this factor off, either way
 
 
-def _reads_server_ram(deployment: Deployment) -> bool:
-    """What a CPU streams from many channels depends on its dies and NUMA nodes, which we lack."""
-    cpu = deployment.host or deployment.device
-    return cpu.kind == "cpu" and cpu.bandwidth_bytes_s > FASTEST_DESKTOP_BYTES_S
-
-
 # Each trait that holds multiplies the width of a range by a fitted weight.
 _LOAD_TRAITS = ("batched", "queued", "lockstep", "varied", "host-bound", "deep")
 _DEPLOYMENT_TRAITS: dict[str, Callable[[Deployment], object]] = {
@@ -53,7 +48,9 @@ _DEPLOYMENT_TRAITS: dict[str, Callable[[Deployment], object]] = {
     "guessed-ram": lambda deployment: (
         deployment.host and not (deployment.setup.ram_type or deployment.setup.host)
     ),
-    "server-ram": _reads_server_ram,
+    "server-ram": lambda deployment: has_server_ram(
+        deployment.host or deployment.device, deployment.setup.ram_channels
+    ),
     "parallel": lambda deployment: deployment.total_gpus > 1,
     "dp-attention": lambda deployment: deployment.layout.dp > 1,
     "disaggregated": lambda deployment: deployment.disaggregation,
@@ -98,9 +95,16 @@ def spread(weights: Mapping[str, float], regime: tuple[str, ...]) -> float:
 
 
 def ranges(
-    replica: Replica, traffic: Traffic, served: Served, spreads: Mapping[str, float]
+    replica: Replica,
+    traffic: Traffic,
+    served: Served,
+    spreads: Mapping[str, float],
+    other_accept_lengths: Iterable[float] = (),
 ) -> dict[str, tuple[float, float]]:
-    """Each metric's range, from its `spread`. No range reaches past the roofline."""
+    """Each metric's range, from its `spread`. No range reaches past the roofline.
+
+    Where a draft's accept length is a guess, they also hold the outcomes at the other lengths.
+    """
     lengths, total_tok_s = served.lengths, served.output_tok_s
     ttft_ms, tpot_ms = served.ttft_s * 1e3, served.tpot_s * 1e3
     tpot_spread, total_spread = spreads["tpot_ms"], spreads["total_tok_s"]
@@ -143,12 +147,15 @@ def ranges(
         cycle_s = traffic.think_s + served.e2e_s
         total_low = total_tok_s * cycle_s / (traffic.think_s + served.e2e_s * total_spread)
         total_high = total_tok_s * cycle_s / (traffic.think_s + served.e2e_s / total_spread)
-    if traffic.think_s or traffic.reuse:
-        for other in _other_outcomes(replica, traffic, served, tpot_spread):
-            ttft_low, ttft_high = _spanning(ttft_low, ttft_high, other.ttft_s * 1e3)
-            tpot_low, tpot_high = _spanning(tpot_low, tpot_high, other.tpot_s * 1e3)
-            total_low, total_high = _spanning(total_low, total_high, other.output_tok_s)
-        tpot_low = max(tpot_low, least_tpot_ms)
+    others = [*_other_outcomes(replica, traffic, served, tpot_spread)]
+    for length in other_accept_lengths:
+        others.append(serve_traffic(replace(replica, accept_length=length), traffic))
+        least_tpot_ms = min(least_tpot_ms, others[-1].tpot_s * 1e3)
+    for other in others:
+        ttft_low, ttft_high = _spanning(ttft_low, ttft_high, other.ttft_s * 1e3)
+        tpot_low, tpot_high = _spanning(tpot_low, tpot_high, other.tpot_s * 1e3)
+        total_low, total_high = _spanning(total_low, total_high, other.output_tok_s)
+    tpot_low = max(tpot_low, least_tpot_ms)
 
     return {
         "ttft_ms": (ttft_low, ttft_high),

@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tokroof.core.memory import Memory
-from tokroof.core.specs.deployment import Deployment, Speculation
+from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.model import Model
-from tokroof.core.specs.setup import MTP
+from tokroof.core.specs.setup import DSPARK, MTP
+from tokroof.engines.drafts import dspark_of
 from tokroof.engines.refusals import (
     cuts_blocks,
     device_facts,
@@ -19,13 +20,15 @@ from tokroof.engines.registry import rules_of
 from tokroof.engines.releases import Release
 from tokroof.inputs.families import family_of
 from tokroof.inputs.formats import weight_bytes, weight_format
-from tokroof.inputs.models.catalog import builtin_or_none
+from tokroof.inputs.models.catalog import builtin_or_none, find_builtin
+from tokroof.inputs.models.dspark import DSpark
 from tokroof.inputs.repositories import repositories_of
 from tokroof.units import show_bytes
 
 MODEL_OPTIMIZER = "nvidia/"  # its checkpoints are made by NVIDIA's Model Optimizer
 PLACEHOLDER = "PATH_TO_"  # starts each word of a command that the user must replace
 _HEADS = f"{PLACEHOLDER}EAGLE3_HEADS"
+_WITH_DSPARK = f"{PLACEHOLDER}CHECKPOINT_WITH_DSPARK"
 # The two have the same size and run on the same kernels.
 _STAND_INS = {"awq": "gptq", "gptq": "awq"}
 
@@ -71,6 +74,8 @@ def choose_checkpoint(
     quantised repositories whose id starts so.
     """
     model, weights = deployment.model, deployment.weights
+    if (draft := _dspark(deployment)) and draft.is_bundled and not model.has_dspark:
+        return _with_dspark(deployment, draft, notes)
     is_wide = weight_format(model.weights).family == "float" and not model.gguf
     is_same = weights.name == model.weights and not model.gguf
     if is_same or (is_wide and weights.family == "float"):
@@ -141,12 +146,35 @@ def _splits(deployment: Deployment) -> bool:
     return deployment.weights.name != "fp8" or not cuts_blocks(model, layout)
 
 
-def draft_checkpoint(speculation: Speculation, notes: list[str]) -> str | None:
-    """Where the draft's weights are. MTP needs none: its layer is in the model's checkpoint."""
+def _dspark(deployment: Deployment) -> DSpark | None:
+    speculation = deployment.speculation
+    is_dspark = speculation and speculation.method == DSPARK
+    return dspark_of(deployment.model, deployment.engine.name) if is_dspark else None
+
+
+def _with_dspark(deployment: Deployment, published: DSpark, notes: list[str]) -> Checkpoint:
+    """The release of this model that holds its draft too, for a checkpoint that doesn't."""
+    model, bundle = deployment.model, find_builtin(published.checkpoint)
+    if model.name == bundle.name and deployment.weights.name == bundle.weights:
+        notes.append(f"{published.checkpoint} is this model with its DSpark draft.")
+        return Checkpoint(published.checkpoint, quant_method=bundle.quant_method)
+    notes.append(
+        f"Replace {_WITH_DSPARK} with a {deployment.weights.name} checkpoint of this model that "
+        f"holds the DSpark layers, as {published.checkpoint} does."
+    )
+    return Checkpoint(_WITH_DSPARK)
+
+
+def draft_checkpoint(deployment: Deployment, notes: list[str]) -> str | None:
+    """Where the draft's weights are, unless they are in the model's checkpoint."""
+    speculation = deployment.speculation
+    assert speculation
     if speculation.method is None:
         return choose_checkpoint(speculation.draft, notes, is_draft=True).name
     if speculation.method == MTP:
         return None
+    if published := _dspark(deployment):
+        return None if published.is_bundled else published.checkpoint
     notes.append(f"Replace {_HEADS} with EAGLE-3 heads that were trained for this model.")
     return _HEADS
 

@@ -3,15 +3,19 @@
 import dataclasses
 import itertools
 import operator
+import re
 from typing import NamedTuple
 
 from tokroof.core.remarks import remark
-from tokroof.core.specs.deployment import Layout
+from tokroof.core.specs.deployment import BlockDraft, Layout
 from tokroof.core.specs.formats import WeightFormat
 from tokroof.core.specs.model import Attention, Dense, LayerGroup, Model
-from tokroof.core.specs.setup import EAGLE3, HEADS, MTP, Setup
-from tokroof.engines.base import Remarks
+from tokroof.core.specs.setup import DSPARK, EAGLE3, HEADS, MTP, Setup
+from tokroof.engines.base import EngineRules, Remarks
 from tokroof.errors import InputError, UnsupportedError
+from tokroof.inputs.models.dspark import DSpark, drafts_for, dspark_drafts
+
+DEFAULT_DRAFT_TOKENS = 3
 
 
 class Acceptance(NamedTuple):
@@ -25,6 +29,11 @@ class Acceptance(NamedTuple):
         chances = (self.first * self.decay**position for position in range(tokens))
         return 1 + sum(itertools.accumulate(chances, operator.mul))
 
+    def with_odds(self, factor: float) -> "Acceptance":
+        """The same, with the first token's odds this many times as good."""
+        accepted = self.first * factor
+        return self._replace(first=accepted / (accepted + 1 - self.first))
+
 
 # These give the accept lengths that were published for each type's own MTP layer, at depths of 1
 # to 3: by SemiAnalysis' InferenceX, and by LMSYS for DeepSeek-V3.
@@ -36,12 +45,16 @@ _MTP_ACCEPTANCE = {
     "qwen3_5_moe": Acceptance(0.93, 0.93),
 }
 # For any other model, MTP's gives about the medians of those lengths.
-_USUAL_ACCEPTANCE = {MTP: Acceptance(0.75), EAGLE3: Acceptance(0.7), None: Acceptance(0.7)}
+_USUAL_MTP_ACCEPTANCE = Acceptance(0.75)
+_USUAL_ACCEPTANCE = Acceptance(0.7)
+# The odds of those published first tokens lie within this factor of their middle.
+_ODDS_DOUBT = 2.25
 _EAGLE3_VOCABULARY = 32_000  # its head scores only the commonest tokens
 _EAGLE3_FEATURES = 3  # the model's hidden states that it fuses
-_GATED_MLP_MATRICES = 3
 _USUAL_MLP_RATIO = 3.5  # of a dense block's width to the hidden size
 _VOCABULARY_SLACK = 0.01  # models of one family pad their vocabularies differently
+# The classes of checkpoints that read a model's hidden states, and so can't run on their own.
+_HEADS_CLASS = re.compile(r"DSpark|DFlash|Eagle", re.IGNORECASE)
 
 
 class Draft(NamedTuple):
@@ -51,14 +64,40 @@ class Draft(NamedTuple):
     model: Model
     weights: str | None
     layout: Layout
+    usual_tokens: int = DEFAULT_DRAFT_TOKENS
+    block: BlockDraft | None = None
+
+
+def draft_method(model: Model, asked: str) -> str:
+    """The method that one of `DRAFT_HEAD_KINDS` means for this model."""
+    if asked.lower() != HEADS:
+        return asked.lower()
+    return DSPARK if model.has_dspark else MTP if model.mtp_layers else EAGLE3
+
+
+def dspark_of(model: Model, engine_name: str) -> DSpark | None:
+    """The published DSpark draft that this engine runs beside this model."""
+    return next((draft for draft in drafts_for(model) if engine_name in draft.engines), None)
 
 
 def choose_draft(
-    model: Model, asked: Model | str, weights: WeightFormat, layout: Layout, remarks: Remarks
+    model: Model,
+    asked: Model | str,
+    engine: EngineRules,
+    weights: WeightFormat,
+    layout: Layout,
+    remarks: Remarks,
 ) -> Draft:
-    """A draft model of its own, or one more layer on top of this model."""
+    """A draft model of its own, or a few more layers on top of this model."""
     local_weights = weights.name if weights.family in ("gguf", "mlx") else None
     if isinstance(asked, Model):
+        if _HEADS_CLASS.search(asked.architecture or ""):
+            raise UnsupportedError(
+                f"{asked.name} drafts from a model's hidden states, and tokroof doesn't read such "
+                "a checkpoint. Use --draft eagle3 or dspark if it is one of those; DFlash isn't "
+                "modelled.",
+                field="draft",
+            )
         if abs(asked.vocab - model.vocab) > _VOCABULARY_SLACK * model.vocab:
             raise UnsupportedError(
                 f"{asked.name} has {asked.vocab:,} tokens in its vocabulary and "
@@ -69,9 +108,9 @@ def choose_draft(
             remarks.notes.append(f"Each GPU holds a whole copy of the draft, {asked.name}.")
         return Draft(method=None, model=asked, weights=local_weights, layout=Layout())
 
-    method = asked.lower()
-    if method == HEADS:
-        method = MTP if model.mtp_layers else EAGLE3
+    method = draft_method(model, asked)
+    if method == DSPARK:
+        return _dspark(model, engine, weights, layout, remarks)
     if method == EAGLE3:
         return Draft(
             EAGLE3, _eagle3(model), weights=local_weights or "bf16", layout=Layout(layout.tp)
@@ -81,15 +120,13 @@ def choose_draft(
             f"{model.name}'s config declares no MTP layer; this assumes that the model has one."
         )
     layer = _mtp(model)
-    has_ranks = layout.dp > 1 and layer.expert_blocks
-    own = layout._replace(pp=1) if has_ranks else Layout(layout.tp)
-    return Draft(MTP, layer, weights=weights.name, layout=own)
+    return Draft(MTP, layer, weights=weights.name, layout=_layout_of(layer, layout))
 
 
-def accept_length(
+def accept_lengths(
     model: Model, setup: Setup, method: str | None, tokens: int, remarks: Remarks
-) -> float:
-    """The mean tokens that a step yields, the certain one included."""
+) -> tuple[float, ...]:
+    """The mean tokens that a step yields. A guess is followed by a poor length and a good one."""
     if setup.accept_length is not None:
         if setup.accept_length > tokens + 1:
             raise InputError(
@@ -97,20 +134,62 @@ def accept_length(
                 f"yields at most {tokens + 1}; raise --draft-tokens.",
                 field="accept_length",
             )
-        return setup.accept_length
+        return (setup.accept_length,)
     if setup.acceptance is not None:
-        return Acceptance(setup.acceptance).length(tokens)
-    published = _MTP_ACCEPTANCE.get(model.model_type or "") if method == MTP else None
-    length = (published or _USUAL_ACCEPTANCE[method]).length(tokens)
+        return (Acceptance(setup.acceptance).length(tokens),)
+    usual = _USUAL_ACCEPTANCE
+    if method == MTP:
+        usual = _MTP_ACCEPTANCE.get(model.model_type or "", _USUAL_MTP_ACCEPTANCE)
+    length, poor, good = (
+        usual.with_odds(factor).length(tokens) for factor in (1, 1 / _ODDS_DOUBT, _ODDS_DOUBT)
+    )
     remarks.notes.append(
         remark(
-            "A guess: {share:.0%} of draft tokens are accepted, so a step yields {length:.1f} "
-            "tokens; set {accept_length} to what your server logs.",
-            share=(length - 1) / tokens,
+            "A guess: a step yields {length:.1f} tokens, and the ranges allow for {poor:.1f} to "
+            "{good:.1f}; set {accept_length} to what your server logs.",
             length=length,
+            poor=poor,
+            good=good,
         )
     )
-    return length
+    return length, poor, good
+
+
+def _layout_of(heads: Model, layout: Layout) -> Layout:
+    """A draft's experts are spread over the ranks. A dense one has a copy on each."""
+    has_ranks = layout.dp > 1 and heads.expert_blocks
+    return layout._replace(pp=1) if has_ranks else Layout(layout.tp)
+
+
+def _dspark(
+    model: Model, engine: EngineRules, weights: WeightFormat, layout: Layout, remarks: Remarks
+) -> Draft:
+    if not (published := dspark_of(model, engine.name)):
+        known = ", ".join(each.checkpoint for each in dspark_drafts())
+        raise UnsupportedError(
+            f"tokroof knows no DSpark draft for {model.name} on {engine.title}. It knows {known}, "
+            "on vLLM or SGLang. Choose another --draft, or drop it.",
+            field="draft",
+        )
+    remarks.notes.append(
+        f"The draft is that of {published.checkpoint}. Every step checks its whole block; a "
+        "server that trims blocks by their confidence can be faster under load."
+    )
+    heads = dataclasses.replace(_mtp(model), groups=(published.group(model),), other_parameters=0)
+    if not published.is_bundled:
+        heads = dataclasses.replace(heads, weights="bf16", fixed_expert_format=None)
+    block = BlockDraft(
+        projection_parameters=published.features * model.hidden**2,
+        markov_parameters=published.markov_rank * model.vocab,
+    )
+    return Draft(
+        DSPARK,
+        heads,
+        weights=weights.name if published.is_bundled else "bf16",
+        layout=_layout_of(heads, layout),
+        usual_tokens=published.tokens,
+        block=block,
+    )
 
 
 def _last_layer(model: Model) -> LayerGroup:
@@ -139,8 +218,7 @@ def _eagle3(model: Model) -> Model:
     """One dense layer, whatever the model's are, and a head for a smaller vocabulary."""
     layer = _last_layer(model)
     if not isinstance(layer.block, Dense):
-        width = round(_USUAL_MLP_RATIO * model.hidden)
-        block = Dense(parameters=_GATED_MLP_MATRICES * model.hidden * width, width=width)
+        block = Dense.gated(model.hidden, round(_USUAL_MLP_RATIO * model.hidden))
         layer = dataclasses.replace(layer, block=block)
     if isinstance(layer.mixer, Attention):
         layer = dataclasses.replace(layer, mixer=dataclasses.replace(layer.mixer, window=None))

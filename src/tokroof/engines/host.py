@@ -4,7 +4,6 @@ import math
 import re
 from dataclasses import replace
 
-from tokroof.core.host_memory import FASTEST_DESKTOP_BYTES_S
 from tokroof.core.remarks import remark
 from tokroof.core.specs.device import Device
 from tokroof.core.specs.model import Experts, Model
@@ -13,7 +12,7 @@ from tokroof.engines.base import EngineRules, Remarks
 from tokroof.engines.registry import USUAL_LOCAL
 from tokroof.errors import InputError, UnsupportedError
 from tokroof.inputs.hardware.catalog import all_devices
-from tokroof.inputs.hardware.ram import DEFAULT_RAM_CHANNELS, describe_ram, usual_ram_type
+from tokroof.inputs.hardware.ram import describe_ram, usual_ram_type
 
 _INTEGRATED = re.compile(r"radeon-\d+m")  # such a GPU runs on whatever RAM the machine was given
 _FEW_DENSE_SHARE = 0.25
@@ -104,13 +103,6 @@ def choose_host(
             remark("A guess: the CPU computes like the {like}; set {host}.", like=like)
         )
     return replace(cpu, name=ram.name, bandwidth_bytes_s=ram.bandwidth_bytes_s)
-
-
-def has_server_ram(setup: Setup) -> bool:
-    """Whether its RAM has more channels than a desktop's, or is faster than two can be."""
-    if setup.ram_channels or not isinstance(setup.host, Device):
-        return (setup.ram_channels or 0) > DEFAULT_RAM_CHANNELS
-    return setup.host.bandwidth_bytes_s > FASTEST_DESKTOP_BYTES_S
 
 
 def usual_cpu(bandwidth_bytes_s: float) -> Device:

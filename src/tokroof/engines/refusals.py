@@ -16,6 +16,7 @@ from tokroof.core.specs.formats import CacheFormat, WeightFormat
 from tokroof.core.specs.model import Attention, Dense, Model, Recurrent
 from tokroof.core.specs.setup import Setup
 from tokroof.engines.base import EngineRules, Remarks
+from tokroof.engines.drafts import draft_method
 from tokroof.engines.tags import family
 from tokroof.inputs.files import shipped_toml
 
@@ -110,6 +111,7 @@ def model_facts(model: Model) -> Facts:
     has_states = any(isinstance(group.mixer, Recurrent) for group in model.groups)
     return facts_of("model_type", model.model_type, model.text_model_type).union(
         facts_of("parts", model.tower_parameters and "towers", has_states and "states"),
+        facts_of("parts", model.has_dspark and "dspark"),
         *(_attention_facts(layer) for _, layer in model.attention),
     )
 
@@ -170,8 +172,8 @@ def layout_facts(model: Model, layout: Layout) -> Facts:
         "split",
         layout.pp > 1 and "pipeline",
         padded_vocabulary % tp and "vocabulary",
-        _cuts(dense_widths, tp, BLOCK) and "dense-blocks",
-        _cuts(expert_widths, expert_tp, BLOCK) and "expert-blocks",
+        _cuts(dense_widths, tp, model.weight_block or BLOCK) and "dense-blocks",
+        _cuts(expert_widths, expert_tp, model.weight_block or BLOCK) and "expert-blocks",
         _cuts(expert_widths, expert_tp, _FINEST_BLOCK) and "expert-blocks-finely",
     )
 
@@ -189,11 +191,13 @@ def _cuts(widths: Iterable[int], ways: int, block: int) -> bool:
 
 
 def setup_facts(model: Model, setup: Setup) -> Facts:
-    """`draft` is heads or a model. `serving` is batch overlap, or two pools of workers."""
+    """`draft` is a model, or heads and their method. `serving` is batch overlap, or two pools."""
     serving = facts_of(
         "serving", setup.batch_overlap and "overlap", setup.prefill_workers and "pools"
     )
     if isinstance(setup.draft, Model):
         is_other = setup.draft.vocab != model.vocab
         return serving | facts_of("draft", "model", is_other and "other-vocabulary")
-    return serving | facts_of("draft", setup.draft and "heads")
+    if setup.draft:
+        return serving | facts_of("draft", "heads", draft_method(model, setup.draft))
+    return serving

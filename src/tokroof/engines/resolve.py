@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+from tokroof.core.host_memory import has_server_ram
 from tokroof.core.remarks import Kind, Remark, remark
 from tokroof.core.specs.deployment import NODE_GPUS, Deployment, Layout, Speculation
 from tokroof.core.specs.device import Device
@@ -15,10 +16,10 @@ from tokroof.engines import refusals, support
 from tokroof.engines.architectures import check_architecture
 from tokroof.engines.base import EngineRules, Remarks
 from tokroof.engines.cards import unpack_cards
-from tokroof.engines.drafts import accept_length, choose_draft
+from tokroof.engines.drafts import accept_lengths, choose_draft
 from tokroof.engines.evidence import evidence_keys, layout_kinds, shipped_evidence
 from tokroof.engines.fabric import with_fabric
-from tokroof.engines.host import check_offload, choose_host, has_server_ram, with_ram, within_model
+from tokroof.engines.host import check_offload, choose_host, with_ram, within_model
 from tokroof.engines.layout import choose_layout, with_spare_experts
 from tokroof.engines.names import unpack_name
 from tokroof.engines.placement import fastest_placement
@@ -37,7 +38,6 @@ from tokroof.units import GIB, show_bytes
 ModelLike = Model | StrPath
 DeviceLike = Device | StrPath
 
-DEFAULT_DRAFT_TOKENS = 3
 DEFAULT_CPU_MEMORY_GB = 64
 _DEFAULTS = Setup()
 _PLACED_CONTEXT = 4096
@@ -133,7 +133,7 @@ def _build(
     flash_attention = engine.uses_flash_attention(setup.flash_attention, cache)
     stored = _stored_bytes(model, engine, weights, setup.weights_gib, remarks)
     profile = _matching_profile(setup, engine, device, remarks)
-    speculation = _speculation(model, device, setup, engine, weights, layout, remarks)
+    speculation = _speculation(model, device, setup, engine, weights, cache, layout, remarks)
     check_architecture(engine, model, remarks)
     host = choose_host(device, setup, engine, remarks)
     resolve_worker = functools.partial(resolve, model, device, has_run=has_run)
@@ -145,7 +145,7 @@ def _build(
     )
     offload = count_offload(model, device, setup, host) if host else None
     tags = tags_for(engine, model, device, weights, cache, backend, flash_attention=flash_attention)
-    unchecked = _unchecked(model, device, setup, engine, layout, cache)
+    unchecked = _unchecked(model, device, setup, engine, layout, cache, host)
     stages = with_fabric(
         split_into_stages(model, device, layout, peaks, offload, overlaps_chunks=engine.offloads),
         layout,
@@ -221,7 +221,8 @@ def _layout_that_starts(
     )
     if rows := objections(layout):
         names = {"model": model.name, "gpu": device.name, "weights": weights.name}
-        refusals.report(engine, rows, names | {"cache": cache.name, "tp": layout.tp}, remarks)
+        sizes = {"tp": layout.tp, "block": model.weight_block or refusals.BLOCK}
+        refusals.report(engine, rows, {**names, **sizes, "cache": cache.name}, remarks)
     return layout
 
 
@@ -272,18 +273,20 @@ def _speculation(
     setup: Setup,
     engine: EngineRules,
     weights: WeightFormat,
+    cache: CacheFormat,
     layout: Layout,
     remarks: Remarks,
 ) -> Speculation | None:
     if setup.draft is None:
         return None
-    draft = choose_draft(model, setup.draft, weights, layout, remarks)
+    draft = choose_draft(model, setup.draft, engine, weights, layout, remarks)
+    is_heads = draft.method is not None
     draft_setup = Setup(
         engine=engine.name,
         engine_version=setup.engine_version,
         engine_date=setup.engine_date,
         backend=setup.backend,
-        kv_dtype=setup.kv_dtype,
+        kv_dtype=cache.name if is_heads else setup.kv_dtype,
         eager=setup.eager,
         weights=draft.weights,
         tp=draft.layout.tp,
@@ -292,8 +295,7 @@ def _speculation(
         redundant_experts=draft.layout.redundant_experts,
         token_budget=setup.token_budget if draft.layout.dp > 1 else None,
     )
-    is_heads = draft.method is not None
-    tokens = int(setup.draft_tokens or DEFAULT_DRAFT_TOKENS)
+    tokens = int(setup.draft_tokens or draft.usual_tokens)
     if setup.token_budget and setup.token_budget <= tokens:
         remarks.warnings.append(
             remark(
@@ -302,12 +304,15 @@ def _speculation(
                 count=tokens + 1,
             )
         )
+    length, *other_lengths = accept_lengths(model, setup, draft.method, tokens, remarks)
     return Speculation(
         method=draft.method,
         # Heads are laid out as the model is, and that has been checked.
         draft=resolve(draft.model, device, draft_setup, has_run=remarks.has_run or is_heads),
         tokens=tokens,
-        accept_length=accept_length(model, setup, draft.method, tokens, remarks),
+        accept_length=length,
+        other_lengths=tuple(other_lengths),
+        block=draft.block,
     )
 
 
@@ -318,6 +323,7 @@ def _unchecked(
     engine: EngineRules,
     layout: Layout,
     cache: CacheFormat,
+    host: Device | None,
 ) -> tuple[str, ...]:
     is_sparse = any(attention.attended for _, attention in model.attention)
     is_networked = layout.stage_gpus > (NODE_GPUS if device.link_bytes_s else 1)
@@ -325,7 +331,8 @@ def _unchecked(
         # Measurements cover only a server's draft heads.
         "speculative decoding": isinstance(setup.draft, Model)
         or (setup.draft and not engine.is_server),
-        "offloading to more than two channels of RAM": setup.offloads and has_server_ram(setup),
+        "offloading to more than two channels of RAM": host
+        and has_server_ram(host, setup.ram_channels),
         "offloading beside several GPUs": setup.offloads and layout.gpus > 1,
         f"AMD's {device.architecture}": device.architecture in ("GCN 4", "GCN 5", "RDNA 1"),
         "cards of different designs": len({card.architecture for card in device.kinds}) > 1,

@@ -14,12 +14,13 @@ from tokroof.core.specs.device import Device
 from tokroof.core.specs.load import Load
 from tokroof.core.specs.model import Model
 from tokroof.core.specs.profile import ProfileSpec
-from tokroof.core.specs.setup import DRAFT_HEAD_KINDS, Setup, table_columns
+from tokroof.core.specs.setup import DRAFT_HEAD_KINDS, DSPARK, Setup, table_columns
 from tokroof.engines.host import usual_cpu
 from tokroof.engines.resolve import deploy_measured
 from tokroof.engines.stages import PCIE_BYTES_S
 from tokroof.errors import InputError
 from tokroof.inputs.hardware.catalog import load_device
+from tokroof.inputs.models.dspark import drafts_for
 from tokroof.inputs.tables import Row
 
 # Tables say `sharegpt` for natural lengths. Its replies' deviation is about 0.9 of their mean.
@@ -58,7 +59,7 @@ def read_deployment(row: Row, model: Model, profile: ProfileSpec | None) -> Depl
         options |= {"cpu_layers": 0, "cpu_experts": 0}
     if options.get("cpu_layers") or options.get("cpu_experts"):
         options["host"] = _host(row)
-    setup = Setup(engine_date=_date(row), profile=profile, draft=_draft(row), **options)
+    setup = Setup(engine_date=_date(row), profile=profile, draft=_draft(row, model), **options)
     deployment = deploy_measured(model, device, setup)
     pools, stated = deployment.disaggregation, count(row, "prefill_gpu_count")
     if stated and stated != (pools.prefill.layout.gpus if pools else 0):
@@ -116,7 +117,14 @@ def _lengths(row: Row, mean_reply: int) -> dict[str, Any]:
     return stated if spread is None else stated | {"spread": spread}
 
 
-def _draft(row: Row) -> str | None:
+def has_unnamed_draft(row: Row) -> bool:
+    """Whether it says that a draft model ran, which a table has no column to name."""
+    return row.text("speculative").lower() == "draft"
+
+
+def _draft(row: Row, model: Model) -> str | None:
+    if has_unnamed_draft(row) and drafts_for(model):
+        return DSPARK
     kind = row.text("speculative").lower()
     if kind and kind not in DRAFT_HEAD_KINDS:
         raise InputError(f"tokroof can't model {kind!r:.40} speculation from a table's row.")

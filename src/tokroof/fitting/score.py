@@ -11,11 +11,12 @@ from tokroof.core.estimate import Estimate
 from tokroof.core.predict import predict
 from tokroof.errors import InputError
 from tokroof.fitting.error_stats import Errors, summarize_errors
+from tokroof.fitting.question import has_unnamed_draft
 from tokroof.fitting.table import CLASSES, METRICS, Measurement, read_measurements
 from tokroof.inputs.files import StrPath
 from tokroof.inputs.profiles import Profile, load_profile
 from tokroof.inputs.tables import column_key
-from tokroof.units import show_bytes
+from tokroof.units import plural, show_bytes
 
 _ENDS = ("", "_low", "_high")
 _PREDICTED = [f"pred_{metric}{end}" for metric in METRICS for end in _ENDS]
@@ -53,6 +54,7 @@ class Score:
     by: dict[str, dict[str, dict[str, Errors]]]
     unanswered: tuple[Unanswered, ...]
     classes: dict[str, dict[str, ClassErrors]] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()  # what was guessed
     predictions: list[dict[str, object]] = field(repr=False)  # each row, with `pred_` columns
 
 
@@ -174,6 +176,15 @@ def _with_predictions(measurement: Measurement, result: Estimate | str) -> dict[
     return record | dict(zip(_PREDICTED, figures, strict=True))
 
 
+def _guesses(answers: Sequence[Answered]) -> tuple[str, ...]:
+    unnamed = sum(has_unnamed_draft(row.row) for row, got in answers if not isinstance(got, str))
+    guess = (
+        f"A guess: in {plural(unnamed, 'row')} whose speculation is only `draft`, that is the "
+        "model's published DSpark draft. Write `dspark` if it is."
+    )
+    return (guess,) if unnamed else ()
+
+
 def score(
     files: StrPath | Iterable[StrPath],
     configs: StrPath | None = None,
@@ -198,5 +209,6 @@ def score(
         by=errors_by_kind(answers),
         unanswered=unanswered,
         classes=errors_by_class(answers),
+        notes=_guesses(answers),
         predictions=[_with_predictions(*pair) for pair in answers],
     )

@@ -81,6 +81,7 @@ def score_document(result: Score) -> Document:
     blocks: list[Block] = [_overall(result.metrics, result.coverage)]
     blocks += [_BY_CLASS, class_grid(result.classes), _LEGEND]
     blocks += [_breakdown(_KINDS[kind], groups) for kind, groups in result.by.items()]
+    blocks += [Text(note) for note in result.notes]
     if result.unanswered:
         blocks.append(Text("Not answered, and counted as 100% wrong", "heading"))
         blocks += [

@@ -11,8 +11,9 @@ _BUSIEST_RANK = (
 )
 
 
-def _step_blocks(phase: str, step: StepWorking) -> list[Block]:
-    title = f"{phase} step of {plural(round(step.tokens), 'token')}: {show_ms(step.ms)}"
+def _step_blocks(phase: str, step: StepWorking, draft_tokens: int = 0) -> list[Block]:
+    drafted = f", and {draft_tokens} drafted for each" if draft_tokens else ""
+    title = f"{phase} step of {plural(round(step.tokens), 'token')}{drafted}: {show_ms(step.ms)}"
     rows = [[term.name, show_number(term.ms), term.bound, term.formula] for term in step.terms]
     gb_s, tflops = show_number(step.peak_bytes_s / 1e9), show_number(step.peak_flops / 1e12)
     return [
@@ -28,6 +29,7 @@ def _step_blocks(phase: str, step: StepWorking) -> list[Block]:
 def working_blocks(estimate: Estimate, working: Working) -> list[Block]:
     """The working of one estimate."""
     memory, is_mixed = estimate.memory, estimate.deployment.device.is_mixed
+    speculation = estimate.deployment.speculation
     sizes = {
         "Total": memory.total_bytes,
         "- outside the engine's share": memory.unused_bytes,
@@ -43,7 +45,7 @@ def working_blocks(estimate: Estimate, working: Working) -> list[Block]:
     }
     return [
         *_step_blocks("Prefill", working.prefill),
-        *_step_blocks("Decode", working.decode),
+        *_step_blocks("Decode", working.decode, speculation.tokens if speculation else 0),
         Text("Reading and computing overlap: a term takes a little longer than the slower one."),
         *([Text(_BUSIEST_RANK)] if estimate.dp > 1 else []),
         *(_pool_blocks(estimate, working.pools) if working.pools else []),

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from tokroof.analysis.planning.best_first import Bound, Choice
 from tokroof.analysis.planning.offers import Cluster
+from tokroof.analysis.planning.request import Target
 from tokroof.analysis.planning.sizing import Sizer, predict_means
 from tokroof.analysis.planning.variants import Complexity, Variant
 from tokroof.core.specs.deployment import NODE_GPUS, Deployment
@@ -103,21 +104,26 @@ class _Search:
         least_prefill, least_decode = self._least(workers)
         if not least_decode:
             return None
+        # Without a rate, ample decode workers make users come back sooner than they will. So that
+        # prefill pool is too large, and every kind of worker is tried again beside the real one.
+        has_rate = self.means.load.rate
         spare_gpus = most_gpus - min(pool.gpus for pool in least_decode)
-        prefill = _smallest(least_prefill, spare_gpus, self._prefills_in_time)
+        prefill = _smallest(
+            least_prefill, spare_gpus if has_rate else _AMPLE * NODE_GPUS, self._prefills_in_time
+        )
         if not prefill:
             return None
         ample = _Pool(prefill.worker, _AMPLE)
-        # Without a rate, ample decode workers make users come back sooner than they will.
-        fewest = prefill if self.means.load.rate else _Pool(prefill.worker, 1)
-        decode = _smallest(least_decode, most_gpus - fewest.gpus, lambda d: self._meets(ample, d))
+        kinds = [prefill] if has_rate else list(filter(self._is_quick_alone, least_prefill))
+        spare_gpus = most_gpus - min(pool.gpus for pool in kinds)
+        decode = _smallest(least_decode, spare_gpus, lambda d: self._meets(ample, d))
         if not decode:
             return None
         # The two pools' queues share one limit, so another decode worker may save prefill workers.
         best = None
         for each in (decode, decode._replace(workers=decode.workers + 1)):
             spare_gpus = most_gpus - each.gpus - bool(best)
-            if found := _smallest([fewest], spare_gpus, lambda p, d=each: self._meets(p, d)):  # type: ignore[misc]
+            if found := _smallest(kinds, spare_gpus, lambda p, d=each: self._meets(p, d)):  # type: ignore[misc]
                 best, most_gpus = (found, each), found.gpus + each.gpus
         return best
 
@@ -141,19 +147,29 @@ class _Search:
         assert pools
         return math.ceil(amount / pools.prefill_rate), math.ceil(amount / pools.decode_rate)
 
-    def _prefills_in_time(self, prefill: _Pool) -> bool:
-        """Whether this pool meets the limit on TTFT, however slow its like is at decoding."""
+    @property
+    def _prefill_target(self) -> Target:
+        """The limit on TTFT alone."""
         target = self.means.target
-        target = dataclasses.replace(
+        return dataclasses.replace(
             target, ttft_s=target.ttft_s or target.e2e_s, tpot_s=None, e2e_s=None
         )
+
+    def _is_quick_alone(self, prefill: _Pool) -> bool:
+        """Whether an idle worker of this kind reads the longest prompt that counts in time."""
+        deployment = self._system(prefill, _Pool(prefill.worker, _AMPLE)).deployment
+        if not (deployment and self.asked.simulates):
+            return bool(deployment)
+        return self._prefill_target.excess(*self.asked.idle_latency(deployment)) <= 1
+
+    def _prefills_in_time(self, prefill: _Pool) -> bool:
+        """Whether this pool meets the limit on TTFT, however slow its like is at decoding."""
         system = self._system(prefill, _Pool(prefill.worker, _AMPLE))
+        sizer = Sizer(self.means.load, self._prefill_target)
         return bool(
-            (deployment := system.deployment)
-            and (
-                not self.asked.simulates or target.excess(*self.asked.idle_latency(deployment)) <= 1
-            )
-            and Sizer(self.means.load, target).meets(system, deployment, self.replicas)
+            system.deployment
+            and (not self.asked.simulates or self._is_quick_alone(prefill))
+            and sizer.meets(system, system.deployment, self.replicas)
         )
 
     def _meets(self, prefill: _Pool, decode: _Pool) -> bool:

@@ -15,8 +15,9 @@ from tokroof.core.specs.deployment import Deployment
 from tokroof.core.specs.device import Device
 from tokroof.core.specs.model import Model
 from tokroof.core.specs.setup import HEADS, Setup
+from tokroof.engines.drafts import DEFAULT_DRAFT_TOKENS
 from tokroof.engines.registry import find_engine
-from tokroof.engines.resolve import DEFAULT_DRAFT_TOKENS, deploy
+from tokroof.engines.resolve import deploy
 from tokroof.errors import InputError
 from tokroof.inputs.formats import cache_format, weight_format
 from tokroof.inputs.options import to_args

@@ -100,13 +100,38 @@ class Stage:
 
 
 @frozen(slots=True, kw_only=True)
+class BlockDraft:
+    """What a draft that proposes all its tokens in one pass has beside its layers.
+
+    Every GPU holds both parts whole, and they are taken to have 16 bits.
+    """
+
+    projection_parameters: float  # they fill its cache from the model's hidden states
+    markov_parameters: float  # in each of the two matrices that tie a token to the one before
+
+    @property
+    def projection_bytes(self) -> float:
+        return 2 * self.projection_parameters
+
+    @property
+    def markov_bytes(self) -> float:
+        return 2 * self.markov_parameters
+
+    @property
+    def weight_bytes(self) -> float:
+        return self.projection_bytes + 2 * self.markov_bytes
+
+
+@frozen(slots=True, kw_only=True)
 class Speculation:
     """A draft that proposes some tokens in each step."""
 
-    method: str | None  # `MTP` or `EAGLE3`; None for a draft model of its own
+    method: str | None  # `MTP`, `EAGLE3` or `DSPARK`; None for a draft model of its own
     draft: "Deployment"
     tokens: int
     accept_length: float  # the mean tokens that a step yields, the certain one included
+    other_lengths: tuple[float, ...] = ()  # where that is a guess, a poor one and a good one
+    block: BlockDraft | None = None
 
 
 @frozen(slots=True, kw_only=True)

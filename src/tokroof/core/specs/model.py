@@ -67,6 +67,11 @@ class Dense:
     parameters: int
     width: int
 
+    @classmethod
+    def gated(cls, hidden: int, width: int) -> "Dense":
+        """The usual block: a gate, an up and a down matrix."""
+        return cls(parameters=3 * hidden * width, width=width)
+
 
 @frozen(slots=True, kw_only=True)
 class Experts:
@@ -143,6 +148,7 @@ class Model:
     host_parameters: int = 0  # n-gram tables, kept in host memory; no other size counts them
     host_bytes: float = 0  # their stored size
     mtp_layers: int = 0  # multi-token-prediction layers in the checkpoint; no size counts them
+    has_dspark: bool = False  # the checkpoint holds a DSpark draft in their place
     tied: bool = False  # the head is also the input embedding
     max_context: int | None = None
     weights: str = "bf16"  # the checkpoint's format, as `formats.weight_format` names it

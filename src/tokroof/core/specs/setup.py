@@ -27,8 +27,9 @@ from tokroof.core.specs.profile import ProfileSpec
 from tokroof.errors import InputError
 from tokroof.units import flag
 
-MTP, EAGLE3, HEADS = "mtp", "eagle3", "heads"
-DRAFT_HEAD_KINDS = (MTP, EAGLE3, HEADS)  # `heads` is MTP where the model has it, and else EAGLE-3
+MTP, EAGLE3, DSPARK = "mtp", "eagle3", "dspark"
+HEADS = "heads"  # the draft that the model's checkpoint holds, or else EAGLE-3
+DRAFT_HEAD_KINDS = (MTP, EAGLE3, DSPARK, HEADS)
 MAX_LAYERS = 10_000
 MAX_RAM_CHANNELS = 32
 AUTO = "auto"
@@ -187,16 +188,16 @@ class Setup:
     )
     draft: Model | str | None = option(
         PATH,
-        "Speculate with mtp (the model's own layer), eagle3, heads (whichever it has), "
+        "Speculate with mtp (the model's own layer), eagle3, dspark, heads (whichever it has), "
         "or this draft model.",
         metavar="MODEL",
     )
     draft_tokens: int | None = option(
         COUNT,
-        "Tokens drafted in each step. Default: 3.",
+        "Tokens drafted in each step. Default: 3, or a dspark draft's own block.",
         limits=(1, _MAX_DRAFT_TOKENS),
         column=True,
-        page=PageField("Draft tokens", empty="3"),
+        page=PageField("Draft tokens", empty="auto"),
     )
     acceptance: float | None = option(
         SHARE,
@@ -337,7 +338,9 @@ class Setup:
             )
         for name in ("draft_tokens", "acceptance", "accept_length"):
             if getattr(self, name) is not None and self.draft is None:
-                raise InputError(f"{flag(name)} needs --draft mtp, eagle3 or MODEL.", field=name)
+                raise InputError(
+                    f"{flag(name)} needs --draft mtp, eagle3, dspark or MODEL.", field=name
+                )
         if self.acceptance is not None and self.accept_length is not None:
             raise InputError(
                 "--acceptance and --accept-length say the same thing; give one.",

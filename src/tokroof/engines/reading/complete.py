@@ -10,7 +10,7 @@ from tokroof.core.server import start_server
 from tokroof.core.specs.device import THIS_MACHINE, Device
 from tokroof.core.specs.load import Load
 from tokroof.core.specs.model import Model
-from tokroof.core.specs.setup import AUTO, DRAFT_HEAD_KINDS, SETUP_OPTIONS, Setup
+from tokroof.core.specs.setup import AUTO, DRAFT_HEAD_KINDS, DSPARK, SETUP_OPTIONS, Setup
 from tokroof.engines.llamacpp.overrides import cpu_experts
 from tokroof.engines.reading.config import Placement, ServerConfig
 from tokroof.engines.reading.names import find_model, format_in
@@ -20,6 +20,7 @@ from tokroof.inputs.engine_table import engine_name
 from tokroof.inputs.formats import weight_format
 from tokroof.inputs.hardware.catalog import find_device, load_device
 from tokroof.inputs.models.catalog import builtin_or_none
+from tokroof.inputs.models.dspark import drafts_for
 from tokroof.inputs.models.load import load_model
 from tokroof.units import flag
 
@@ -185,8 +186,12 @@ class _Completion:
                 self.unmodelled.append("this balancing of experts (load_balancer)")
         if self.config.shares_context and model.max_context and "max_context" in options:
             options["max_context"] = min(options["max_context"], model.max_context)
-        if (draft := options.get("draft")) and draft not in DRAFT_HEAD_KINDS:
+        draft = options.get("draft")
+        if draft and draft not in DRAFT_HEAD_KINDS:
             self._find_draft(draft)
+        elif draft == DSPARK and not drafts_for(model) and "draft" not in self.typed:
+            self._drop("draft", "draft_tokens")
+            self.unmodelled.append("a DSpark draft that tokroof doesn't know")
 
     def _find_draft(self, name: str) -> None:
         if "draft" in self.typed:

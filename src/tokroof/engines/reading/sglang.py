@@ -1,6 +1,6 @@
 """What SGLang's flags and start-up log say."""
 
-from tokroof.core.specs.setup import EAGLE3, MTP
+from tokroof.core.specs.setup import DSPARK, EAGLE3, MTP
 from tokroof.engines.reading.dialect import (
     Dialect,
     Found,
@@ -14,7 +14,7 @@ from tokroof.engines.reading.settings import Settings
 from tokroof.engines.releases import find_release
 from tokroof.errors import InputError
 
-_DRAFTS = {"nextn": MTP, "eagle3": EAGLE3, "standalone": None}
+_DRAFTS = {"nextn": MTP, "eagle3": EAGLE3, "dspark": DSPARK, "standalone": None}
 
 
 class Reader(Dialect):
@@ -61,4 +61,7 @@ class Reader(Dialect):
         # EAGLE with no heads of its own takes the model's MTP layer.
         has_heads = settings.text("draft") not in (None, settings.text("model"))
         read_draft(settings, found, _DRAFTS if has_heads else _DRAFTS | {"eagle": MTP})
+        if options.get("draft") == DSPARK:  # its one step proposes a whole block
+            verified = settings.count("verified_tokens")
+            options["draft_tokens"] = settings.count("draft_block") or (verified and verified - 1)
         read_capacity(settings, found)

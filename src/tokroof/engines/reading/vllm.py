@@ -1,8 +1,9 @@
 """What vLLM's flags and start-up log say."""
 
 import math
+import re
 
-from tokroof.core.specs.setup import EAGLE3, MTP
+from tokroof.core.specs.setup import DSPARK, EAGLE3, MTP
 from tokroof.engines.reading.dialect import (
     Dialect,
     Found,
@@ -15,7 +16,7 @@ from tokroof.engines.reading.log_lines import LogLine
 from tokroof.engines.reading.settings import Settings
 from tokroof.engines.releases import find_release
 
-_DRAFTS = {r"\w*mtp": MTP, "eagle3": EAGLE3, "draft_model|": None}
+_DRAFTS = {r"\w*mtp": MTP, "eagle3": EAGLE3, "dspark": DSPARK, "draft_model|": None}
 _CONCURRENCY_ROUNDING = 0.005  # it is logged to two places
 
 
@@ -65,8 +66,8 @@ class Reader(Dialect):
         # With no method, vLLM tells it from the draft's checkpoint.
         if not method and tokens and draft in (None, settings.text("model")):
             found.options |= {"draft": MTP, "draft_tokens": tokens}
-        elif not method and "eagle3" in (draft or "").lower():
-            found.options |= {"draft": EAGLE3, "draft_tokens": tokens}
+        elif not method and (named := re.search(f"{EAGLE3}|{DSPARK}", (draft or "").lower())):
+            found.options |= {"draft": named[0], "draft_tokens": tokens}
         elif not method and draft == "[ngram]":
             found.unmodelled.append(f"this kind of speculation ({settings.given['draft'].flag})")
         else:

@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from tokroof.core.server import Server
-from tokroof.core.specs.deployment import Deployment
+from tokroof.core.specs.deployment import Deployment, Speculation
 from tokroof.core.specs.model import Dense
-from tokroof.core.specs.setup import EAGLE3, MTP
+from tokroof.core.specs.setup import DSPARK, EAGLE3, MTP
 from tokroof.engines import arguments, checkpoints, positions, roles
 from tokroof.engines.flags import Command
 from tokroof.engines.releases import version_numbers
 from tokroof.engines.roles import ClusterRules, Node, RoleCommand, Worker
 
 _CACHE_NAMES = {"fp8": "fp8_e4m3"}
-_DRAFT_METHODS = {None: "STANDALONE", MTP: "EAGLE", EAGLE3: "EAGLE3"}
+_DRAFT_METHODS = {None: "STANDALONE", MTP: "EAGLE", EAGLE3: "EAGLE3", DSPARK: "DSPARK"}
 _DEEPEP_MODES = {None: "auto", "prefill": "normal", "decode": "low_latency"}
 _BOOTSTRAP_PORT = 8998  # its default, on which a prefill worker meets the decode workers
 _GRAPH_PADDING = 8
@@ -59,6 +59,7 @@ class CommandRules(ClusterRules):
         "draft_tokens": "--speculative-num-steps",
         "draft_branches": "--speculative-eagle-topk",
         "verified_tokens": "--speculative-num-draft-tokens",
+        "draft_block": "--speculative-dspark-block-size",
         "overrides": "--json-model-override-args",
         "remote_code": "--trust-remote-code",
         "tool_parser": "--tool-call-parser",
@@ -103,11 +104,11 @@ class CommandRules(ClusterRules):
         if speculation := deployment.speculation:
             settings |= {
                 "draft_method": _DRAFT_METHODS[speculation.method],
-                "draft": checkpoints.draft_checkpoint(speculation, notes),
-                "draft_tokens": speculation.tokens,
-                "draft_branches": 1,
-                "verified_tokens": speculation.tokens + 1,
+                "draft": checkpoints.draft_checkpoint(deployment, notes),
+                **_draft_depth(speculation),
             }
+            if speculation.block and layout.dp > 1:  # it won't start without
+                settings["rank_heads"] = True
             # It checks the draft's limit too, which heads often state as very short.
             is_long |= speculation.method == EAGLE3
             is_long |= positions.is_past_limit(speculation.draft.model, server.max_context)
@@ -170,6 +171,13 @@ class CommandRules(ClusterRules):
             return {"text_only": True}
         notes.append(f"SGLang {self.version} loads this model's towers even to serve only text.")
         return {"no_media": "no_media" in self.spellings}
+
+
+def _draft_depth(speculation: Speculation) -> dict[str, object]:
+    tokens = speculation.tokens
+    if speculation.block:
+        return {"draft_block": tokens}
+    return {"draft_tokens": tokens, "draft_branches": 1, "verified_tokens": tokens + 1}
 
 
 def _takes_deepep(worker: Worker) -> bool:

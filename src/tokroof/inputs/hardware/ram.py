@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from tokroof.core.host_memory import DESKTOP_RAM_CHANNELS
 from tokroof.core.remarks import remark
 from tokroof.core.specs.device import Device
 from tokroof.core.specs.setup import MAX_RAM_CHANNELS
@@ -10,7 +11,6 @@ from tokroof.errors import InputError
 from tokroof.units import check_count
 
 DEFAULT_RAM_TYPE = "ddr4-3200"
-DEFAULT_RAM_CHANNELS = 2  # of a desktop or a laptop, whether it has two sticks or four
 _NEWER_RAM_TYPE, _NEWER_FROM_YEAR = "ddr5-5600", 2022  # when both CPU makers had moved to DDR5
 # A channel is 64 bits wide. A DDR5 stick's two 32-bit halves count as one, as boards' manuals do.
 _CHANNEL_BYTES = 8
@@ -52,7 +52,7 @@ def describe_ram(
     check_count("ram_channels", ram_channels, 1, MAX_RAM_CHANNELS)
     kind, stated_mt_s = _kind_and_rate(usual if ram_type is None else ram_type)
     mt_s = stated_mt_s or _RATES_MT_S[kind][1]
-    channels = ram_channels or DEFAULT_RAM_CHANNELS
+    channels = ram_channels or DESKTOP_RAM_CHANNELS
     name = f"{channels} x {kind.upper()}-{mt_s}"
     bytes_s = channels * _CHANNEL_BYTES * mt_s * 1e6
     guessed = {"{ram_type}": not (ram_type and stated_mt_s), "{ram_channels}": not ram_channels}

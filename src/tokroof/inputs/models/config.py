@@ -90,6 +90,7 @@ def read_config(config: Any, name: str, source: str, quant_config: Any = None) -
         host_parameters=ngrams.table_parameters,
         host_bytes=ngrams.table_parameters * ngrams.table_bits / 8,
         mtp_layers=fields.mtp_layers,
+        has_dspark=bool(fields.optional("dspark_block_size")),
         tied=tied,
         max_context=_max_context(fields),
         weights=_DTYPES.get(str(fields.get("dtype")).removeprefix("torch."), "bf16"),
