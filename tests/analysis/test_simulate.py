@@ -416,10 +416,13 @@ def test_a_run_stops_early_only_if_its_tail_after_the_warm_up_misses(seed):
         assert bool(unless_tail_misses(deployment, load, options, percent, 60)) == is_whole
 
 
-@pytest.mark.parametrize("users", [2, 3, 5, 8])
-def test_the_estimate_agrees_where_the_server_does_little_but_prefill(users):
+@pytest.mark.parametrize(
+    ("engine", "users"), [("vllm", 3), ("vllm", 5), ("vllm", 8), ("sglang", 32)]
+)
+def test_the_estimate_agrees_where_the_server_does_little_but_prefill(engine, users):
     question = "llama-3.1-8b", "a100"
     lengths = {"input_tokens": 4106, "output_tokens": 2, "users": users}
-    played = simulate(*question, Load(**lengths, requests=100 * users))
-    predicted = estimate(*question, Load(**lengths))
+    played = simulate(*question, Load(**lengths, requests=100 * users), Setup(engine=engine))
+    predicted = estimate(*question, Load(**lengths), Setup(engine=engine))
     assert predicted.total_tok_s == pytest.approx(played.total_tok_s, rel=0.07)
+    assert predicted.tpot_ms == pytest.approx(played.tpot_ms.mean, rel=0.1)

@@ -4,8 +4,25 @@ import json
 
 import pytest
 
-from tokroof import Load, Setup, UnsupportedError, estimate, explain, read_server, server_setup
+from tokroof import (
+    InputError,
+    Load,
+    PlanOptions,
+    Profile,
+    Setup,
+    Target,
+    UnsupportedError,
+    diagnose,
+    estimate,
+    explain,
+    plan,
+    read_server,
+    server_setup,
+    simulate,
+)
 from tokroof.inputs.models.dspark import dspark_drafts
+
+V4_DSPARK = "deepseek-ai/DeepSeek-V4-Flash-DSpark"
 
 
 def speculation(model, **setup):
@@ -45,7 +62,7 @@ def test_a_guessed_accept_length_widens_the_range_more_for_a_deeper_draft():
         (low, high), (stated_low, stated_high) = guessed.ranges["tpot_ms"], stated.ranges["tpot_ms"]
         return high / low / (stated_high / stated_low)
 
-    assert widening(15) > widening(7) > widening(1) == pytest.approx(1)
+    assert widening(15) > widening(7) > 1.3 > widening(1) > 1
 
 
 def draft_ms(model, phase="decode", **setup):
@@ -132,16 +149,18 @@ def test_a_server_with_an_unknown_dspark_draft_is_told_that_it_is_left_out():
     config = '{"method": "dspark", "model": "deepseek-ai/dspark_qwen3_8b_block7"}'
     read = server_setup(read_server(f"vllm serve Qwen/Qwen3-8B -sc '{config}'"), gpu="h100")
     assert read.setup.draft is None
-    assert read.unmodelled == ("a DSpark draft that tokroof doesn't know",)
+    assert "a DSpark draft that tokroof doesn't know" in read.unmodelled
 
 
 @pytest.mark.parametrize(
     ("model", "setup", "words"),
     [
         ("qwen3-8b", {"draft": "dspark"}, "knows no DSpark draft for qwen3-8b"),
-        ("kimi-k3", {"draft": "dspark", "engine": "trtllm"}, "knows no DSpark draft"),
+        ("kimi-k3", {"draft": "dspark", "engine": "trtllm"}, "Use --engine vllm or"),
         ("deepseek-v4-flash", {"draft": "dspark", "engine_version": "0.24.0"}, "before 0.25"),
-        ("deepseek-ai/DeepSeek-V4-Flash-DSpark", {"draft": "mtp"}, "Use --draft dspark"),
+        (V4_DSPARK, {"draft": "mtp"}, "Use --draft dspark"),
+        (V4_DSPARK, {"draft": "mtp", "engine": "trtllm"}, "Use --draft dspark"),
+        ("deepseek-v4-flash", {"draft": V4_DSPARK}, "is a whole model"),
     ],
 )
 def test_a_draft_that_cannot_run_or_is_unknown_is_refused(model, setup, words):
@@ -156,3 +175,63 @@ def test_a_checkpoint_of_heads_is_not_taken_for_a_draft_model(tmp_path, name):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(UnsupportedError, match="drafts from a model's hidden states"):
         estimate("qwen3-8b", "h100", setup=Setup(draft=str(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("model", "draft", "is_usual"),
+    [
+        (V4_DSPARK, V4_DSPARK, True),
+        ("moonshotai/Kimi-K3", "Inferact/Kimi-K3-DSpark", True),
+        ("moonshotai/Kimi-K3", "RadixArk/Kimi-K3-DSpark", False),
+    ],
+)
+def test_vllm_tells_dspark_by_its_name_and_another_checkpoint_is_called_out(model, draft, is_usual):
+    config = json.dumps({"model": draft, "num_speculative_tokens": 5})
+    read = server_setup(read_server(f"vllm serve {model} -tp 8 -sc '{config}'"), gpu="b300")
+    assert (read.setup.draft, not read.unmodelled) == ("dspark", is_usual)
+
+
+def test_a_block_longer_than_the_trained_one_is_warned_of():
+    def is_warned(tokens):
+        setup = Setup(tp=8, draft="dspark", draft_tokens=tokens)
+        warnings = estimate(V4_DSPARK, "b300", setup=setup).warnings
+        return any("trained on blocks of 5" in each for each in warnings)
+
+    assert (is_warned(5), is_warned(6)) == (False, True)
+
+
+def test_a_plan_blames_the_draft_and_not_its_first_gpu():
+    options = PlanOptions(setup=Setup(draft="mtp"))
+    with pytest.raises(UnsupportedError, match="Use --draft dspark"):
+        plan("deepseek-v4.1-flash", Load(rate=5), Target(ttft_s=5), options)
+
+
+def test_a_slow_server_with_a_guessed_draft_is_first_asked_for_its_accept_length():
+    setup = Setup(tp=8, draft="dspark")
+    slow = estimate("kimi-k3", "b300", setup=Setup(tp=8, draft="dspark", accept_length=1.2))
+    result = diagnose("kimi-k3", "b300", Load(), setup, tok_s=slow.user_tok_s)
+    assert (result.verdict, result.causes[0].name) == ("slow", "poor_draft")
+
+
+def test_a_calibration_without_a_draft_does_not_vouch_for_one():
+    def basis(**setup):
+        profile = Profile(model="kimi-k3", gpu="b300", engine="vllm", gpu_count=8, draft="none")
+        return estimate("kimi-k3", "b300", setup=Setup(tp=8, profile=profile, **setup)).basis
+
+    assert basis() == "calibrated" != basis(draft="dspark", accept_length=3)
+
+
+def test_a_draft_parts_simulated_users_as_the_estimate_expects():
+    question = (
+        "kimi-k3",
+        "b300",
+        Load(users=32, requests=320),
+        Setup(tp=8, draft="dspark", accept_length=3),
+    )
+    low, high = estimate(*question).ranges["tpot_ms"]
+    assert low < simulate(*question).tpot_ms.mean < high
+
+
+def test_a_misspelt_draft_is_shown_the_kinds():
+    with pytest.raises(InputError, match="may also be one of mtp, eagle3, dspark, heads"):
+        estimate("kimi-k3", "b300", setup=Setup(tp=8, draft="dsprak"))

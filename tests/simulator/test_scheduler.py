@@ -217,7 +217,7 @@ def use_cost(monkeypatch, seconds):
 def test_jumping_over_steps_changes_no_request_time(seed, monkeypatch):
     rng = random.Random(seed)
     lag = rng.choice([0, 0.3, 1, 2.4])
-    replica = toy_server(rng, lag_steps=lag)
+    replica = toy_server(rng, lag_steps=lag, draft_spread=0)  # the plain one has no luck
     if rng.choice([False, False, True]):
         replica = dataclasses.replace(replica, num_draft_tokens=3, accept_length=2.75)
     kind = rng.choice(["rate", "rate", "users", "batch"])
@@ -278,7 +278,8 @@ def test_real_step_times_give_the_plain_schedulers_means(model, gpu, setup):
     )
     requests = draw(dataclasses.replace(load, lengths="uniform", spread=0.8), seed=1)
     layout = dataclasses.replace(replica.kv_layout, reuses_prefix=False)  # the plain one has none
-    replica = dataclasses.replace(replica, kv_layout=layout)
+    no_luck = dataclasses.replace(replica.coefficients, draft_spread=0)
+    replica = dataclasses.replace(replica, kv_layout=layout, coefficients=no_luck)
     fast = play(replica, config, requests).replies
     _, first_s, end_s, _ = play_plainly(replica, config, requests, 1, step)
     assert fast.first_token_s == pytest.approx(first_s, rel=0.01)

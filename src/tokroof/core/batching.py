@@ -93,7 +93,7 @@ class Cycle(NamedTuple):
     decode: Step  # a step that has none
     num_decode_steps: float  # of one request
     num_mixed_steps: float  # a request's decode steps that it shares with others' prefills
-    num_queued_steps: float  # others' prefills for which its reply is too short, so it waits
+    num_queued_steps: float  # others' prefill steps that it waits out before its first token
     mixed_step_decodes: float  # the decodes in such a step
 
 

@@ -175,9 +175,13 @@ def _scheduling_lag(
     decode_share = steps * decode_s / steady.seconds
     meets_prefill = meets_prefill * xp.min(decode_share / _PREFILL_BOUND_SHARE, 1)
     longer_s = xp.max(steady.prefill_step_s - reply_s / xp.max(steps, 1), 0)
+    # Where decodes stall, a burst's prefills run in one chain, and its replies wait for all of it.
+    spread_share = xp.where(replica.limits.mixed_batch, 1, 1 - lockstep)
+    spread_out_s = others_prefills_s * added_steps / xp.max(steps + lag_steps, 1)
+    moved_s = spread_share * xp.min(spread_out_s, added_steps * steady.prefill_step_s)
     return _Lag(
         added_s=added_steps * decode_s + lag_steps * meets_prefill * longer_s,
-        moved_s=others_prefills_s * added_steps / xp.max(steps + lag_steps, 1),
+        moved_s=moved_s,
     )
 
 

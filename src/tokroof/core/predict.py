@@ -146,9 +146,7 @@ def _speeds(
     if deployment.is_calibrated:
         basis = "calibrated"
         spreads = _calibrated_spreads(deployment, load, served, spreads, warnings)
-    # A calibration has already made up for a wrong guess at the accept length.
-    speculation = None if deployment.is_calibrated else deployment.speculation
-    other_lengths = speculation.other_lengths if speculation else ()
+    other_lengths = deployment.speculation.other_lengths if deployment.speculation else ()
 
     watts = (deployment.device.tdp_w or 0) * deployment.total_gpus
     requests_per_s, prompt = served.requests_per_s, lengths.prompt

@@ -103,7 +103,7 @@ def ranges(
 ) -> dict[str, tuple[float, float]]:
     """Each metric's range, from its `spread`. No range reaches past the roofline.
 
-    Where a draft's accept length is a guess, they also hold the outcomes at the other lengths.
+    Where a draft's accept length is a guess, they widen by what the other lengths would change.
     """
     lengths, total_tok_s = served.lengths, served.output_tok_s
     ttft_ms, tpot_ms = served.ttft_s * 1e3, served.tpot_s * 1e3
@@ -147,15 +147,17 @@ def ranges(
         cycle_s = traffic.think_s + served.e2e_s
         total_low = total_tok_s * cycle_s / (traffic.think_s + served.e2e_s * total_spread)
         total_high = total_tok_s * cycle_s / (traffic.think_s + served.e2e_s / total_spread)
-    others = [*_other_outcomes(replica, traffic, served, tpot_spread)]
+    if traffic.think_s or traffic.reuse:
+        for other in _other_outcomes(replica, traffic, served, tpot_spread):
+            ttft_low, ttft_high = _spanning(ttft_low, ttft_high, other.ttft_s * 1e3)
+            tpot_low, tpot_high = _spanning(tpot_low, tpot_high, other.tpot_s * 1e3)
+            total_low, total_high = _spanning(total_low, total_high, other.output_tok_s)
+        tpot_low = max(tpot_low, least_tpot_ms)
     for length in other_accept_lengths:
-        others.append(serve_traffic(replace(replica, accept_length=length), traffic))
-        least_tpot_ms = min(least_tpot_ms, others[-1].tpot_s * 1e3)
-    for other in others:
-        ttft_low, ttft_high = _spanning(ttft_low, ttft_high, other.ttft_s * 1e3)
-        tpot_low, tpot_high = _spanning(tpot_low, tpot_high, other.tpot_s * 1e3)
-        total_low, total_high = _spanning(total_low, total_high, other.output_tok_s)
-    tpot_low = max(tpot_low, least_tpot_ms)
+        other = serve_traffic(replace(replica, accept_length=length), traffic)
+        ttft_low, ttft_high = _widened(ttft_low, ttft_ms, ttft_high, other.ttft_s * 1e3)
+        tpot_low, tpot_high = _widened(tpot_low, tpot_ms, tpot_high, other.tpot_s * 1e3)
+        total_low, total_high = _widened(total_low, total_tok_s, total_high, other.output_tok_s)
 
     return {
         "ttft_ms": (ttft_low, ttft_high),
@@ -168,6 +170,16 @@ def ranges(
 
 def _spanning(low: float, high: float, value: float) -> tuple[float, float]:
     return min(low, value), max(high, value)
+
+
+def _widened(low: float, value: float, high: float, other: float) -> tuple[float, float]:
+    """A range with one more doubt, which alone would move `value` to `other`.
+
+    Independent doubts add in quadrature.
+    """
+    end = low if other < value else high
+    factor = math.exp(math.hypot(math.log(end / value), math.log(other / value)))
+    return (value / factor, high) if other < value else (low, value * factor)
 
 
 def _other_outcomes(

@@ -74,10 +74,11 @@ def choose_checkpoint(
     quantised repositories whose id starts so.
     """
     model, weights = deployment.model, deployment.weights
-    if (draft := _dspark(deployment)) and draft.is_bundled and not model.has_dspark:
-        return _with_dspark(deployment, draft, notes)
     is_wide = weight_format(model.weights).family == "float" and not model.gguf
     is_same = weights.name == model.weights and not model.gguf
+    draft = _dspark(deployment)
+    if draft and draft.is_bundled and not (model.has_dspark and is_same):
+        return _with_dspark(deployment, draft, notes)
     if is_same or (is_wide and weights.family == "float"):
         return Checkpoint(location(model), model.revision, model.quant_method)
     if published := _published(deployment, memory, publisher, notes):

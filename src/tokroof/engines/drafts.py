@@ -91,6 +91,11 @@ def choose_draft(
     """A draft model of its own, or a few more layers on top of this model."""
     local_weights = weights.name if weights.family in ("gguf", "mlx") else None
     if isinstance(asked, Model):
+        if asked.has_dspark:
+            raise UnsupportedError(
+                f"{asked.reference} is a whole model with its DSpark draft; use --draft dspark.",
+                field="draft",
+            )
         if _HEADS_CLASS.search(asked.architecture or ""):
             raise UnsupportedError(
                 f"{asked.name} drafts from a model's hidden states, and tokroof doesn't read such "
@@ -112,9 +117,14 @@ def choose_draft(
     if method == DSPARK:
         return _dspark(model, engine, weights, layout, remarks)
     if method == EAGLE3:
+        if dspark_of(model, engine.name):
+            remarks.notes.append(remark("This model also has a published draft: {draft} dspark."))
         return Draft(
             EAGLE3, _eagle3(model), weights=local_weights or "bf16", layout=Layout(layout.tp)
         )
+    if model.has_dspark:
+        cannot = f"use MTP with {model.reference}, which holds a DSpark draft in that layer's place"
+        engine.refuse(cannot, fix="Use --draft dspark", option="draft", remarks=remarks)
     if not model.mtp_layers:
         remarks.warnings.append(
             f"{model.name}'s config declares no MTP layer; this assumes that the model has one."
@@ -166,9 +176,11 @@ def _dspark(
 ) -> Draft:
     if not (published := dspark_of(model, engine.name)):
         known = ", ".join(each.checkpoint for each in dspark_drafts())
+        fix = f"It knows {known}. Choose another --draft, or drop it"
+        if engines := [name for each in drafts_for(model) for name in each.engines]:
+            fix = f"Use --engine {' or '.join(engines)}"
         raise UnsupportedError(
-            f"tokroof knows no DSpark draft for {model.name} on {engine.title}. It knows {known}, "
-            "on vLLM or SGLang. Choose another --draft, or drop it.",
+            f"tokroof knows no DSpark draft for {model.name} on {engine.title}. {fix}.",
             field="draft",
         )
     remarks.notes.append(

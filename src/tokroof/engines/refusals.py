@@ -111,7 +111,6 @@ def model_facts(model: Model) -> Facts:
     has_states = any(isinstance(group.mixer, Recurrent) for group in model.groups)
     return facts_of("model_type", model.model_type, model.text_model_type).union(
         facts_of("parts", model.tower_parameters and "towers", has_states and "states"),
-        facts_of("parts", model.has_dspark and "dspark"),
         *(_attention_facts(layer) for _, layer in model.attention),
     )
 

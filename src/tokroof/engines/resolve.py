@@ -27,6 +27,7 @@ from tokroof.engines.pools import check_is_cluster_engine, disaggregate
 from tokroof.engines.registry import choose_engine
 from tokroof.engines.stages import choose_peaks, count_offload, split_into_stages
 from tokroof.engines.tags import tags_for
+from tokroof.errors import InputError
 from tokroof.inputs.constants import shipped_coefficients
 from tokroof.inputs.files import StrPath
 from tokroof.inputs.formats import is_for_experts, weight_bytes
@@ -98,8 +99,16 @@ def loaded(setup: Setup) -> Setup:
     if profile is not None and not isinstance(profile, ProfileSpec):
         profile = load_profile(profile)
     if isinstance(draft, str) and draft.lower() not in DRAFT_HEAD_KINDS:
-        draft = load_model(draft)
+        draft = _load_draft(draft)
     return dataclasses.replace(setup, profile=profile, draft=draft, host=host and load_host(host))
+
+
+def _load_draft(name: str) -> Model:
+    try:
+        return load_model(name)
+    except InputError as error:
+        kinds = ", ".join(DRAFT_HEAD_KINDS)
+        raise type(error)(f"{error} A draft may also be one of {kinds}.", field="draft") from None
 
 
 @functools.lru_cache(maxsize=8192)
@@ -296,6 +305,14 @@ def _speculation(
         token_budget=setup.token_budget if draft.layout.dp > 1 else None,
     )
     tokens = int(setup.draft_tokens or draft.usual_tokens)
+    if draft.block and tokens > draft.usual_tokens and setup.accept_length is None:
+        remarks.warnings.append(
+            remark(
+                "This draft was trained on blocks of {count} tokens, so it may gain less from a "
+                "longer {draft_tokens} than this says.",
+                count=draft.usual_tokens,
+            )
+        )
     if setup.token_budget and setup.token_budget <= tokens:
         remarks.warnings.append(
             remark(

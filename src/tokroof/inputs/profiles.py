@@ -15,7 +15,15 @@ FORMAT, VERSION = "tokroof-profile", 1
 LIMITS = {"scales": (1e-4, 1e4), "ranges": (1, 100), "smallest": (0, 1e12), "largest": (0, 1e12)}
 
 
-_FACTS = {"model": str, "gpu": str, "engine": str, "weights": str, "gpu_count": int, "points": int}
+_FACTS = {
+    "model": str,
+    "gpu": str,
+    "engine": str,
+    "weights": str,
+    "draft": str,
+    "gpu_count": int,
+    "points": int,
+}
 _HEADING = """\
 # From tokroof calibrate, for --profile. [scales] multiply tokroof's coefficients. [ranges] are the
 # factors either way of an 80% range, for loads from about [smallest] to [largest].

@@ -214,7 +214,13 @@ def _too_fast_blocks(result: Diagnosis) -> list[Block]:
     if count := result.plausible_users:
         ordinary = "It would be an ordinary total for about {count:,} users: {users} {count}."
         lines.append(remark(ordinary, count=count))
-    if result.verdict == "impossible":
+    speculation = result.estimate.deployment.speculation
+    if speculation and speculation.other_lengths and result.verdict != "impossible":
+        advice = remark(
+            "The draft's accept length was a guess, and repetitive or random prompts raise it. "
+            "Set {accept_length} to what the server logs."
+        )
+    elif result.verdict == "impossible":
         advice = remark(
             "Speculative decoding ({draft}) or prefix caching ({prefix_hit}) can pass the limit. "
             "So can weights smaller than {format} ({weights}), a smaller cache type ({kv_dtype}) "

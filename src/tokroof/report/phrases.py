@@ -28,8 +28,8 @@ def software(estimate: Estimate) -> str:
     layout = "".join(f", {each}" for each in words)
     engine = f"{estimate.deployment.engine.title} {estimate.engine_version}"
     draft = ""
-    if speculation := estimate.deployment.speculation:
-        draft = f", drafting with {speculation.method or speculation.draft.model.name}"
+    if estimate.deployment.speculation:
+        draft = f", drafting with {estimate.deployment.draft_name}"
     if offloaded := describe_offload(estimate.deployment):
         layout += f", {offloaded}"
     return f"{engine}, {estimate.weights} weights, {estimate.kv_dtype} cache{layout}{draft}"

@@ -14,6 +14,7 @@ from tokroof.core.replica import Replica
 from tokroof.simulator.lockstep import Lockstep
 from tokroof.simulator.pools import Passage, Pools
 from tokroof.simulator.prefixes import Counts
+from tokroof.simulator.rank import draft_luck
 from tokroof.simulator.requests import Requests, Times
 from tokroof.simulator.routing import ROUTERS, Route
 from tokroof.simulator.scheduler import Scheduler, SchedulerConfig
@@ -209,7 +210,7 @@ def _start(replica: Replica, config: SchedulerConfig, route: Route) -> _Server:
     step_times = step_times_of(replica)
     if replica.dp > 1:
         return Lockstep(replica, step_times, config, route)
-    return Scheduler(replica, step_times, config)
+    return Scheduler(replica, step_times, config, draft_luck(replica))
 
 
 def _front_end_times(replica: Replica, config: SchedulerConfig, requests: Requests) -> Times:

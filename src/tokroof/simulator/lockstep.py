@@ -5,13 +5,12 @@ As on one rank, a run of alike steps is one event. It ends when any rank's batch
 
 import itertools
 import math
-import random
 from collections import deque
 from dataclasses import replace
 from enum import Enum, auto
 
 from tokroof.core.replica import Replica
-from tokroof.simulator.rank import ROUNDING_STEPS, Prompts, Rank
+from tokroof.simulator.rank import ROUNDING_STEPS, Prompts, Rank, draft_luck
 from tokroof.simulator.routing import Caches, Route, in_turn, least_loaded
 from tokroof.simulator.scheduler import SchedulerConfig, ready_step
 from tokroof.simulator.sequence import Sequence
@@ -47,9 +46,7 @@ class Lockstep:
             max_seqs=limits.max_seqs // dp,
             mixed_batch=limits.mixed_batch and limits.decodes_use_budget,
         )
-        # Replies that end in one step have their successors prefilled side by side, so it matters
-        # here that a draft makes replies of one length end in different steps.
-        luck = random.Random(0) if role is Role.BOTH and replica.accept_length > 1 else None
+        luck = draft_luck(replica) if role is Role.BOTH else None
         self.ranks = [Rank(replica, own_limits, config.reserve_fraction, luck) for _ in range(dp)]
         self.prefix_cache = Caches([rank.prefix_cache for rank in self.ranks])
         self.step_times, self.route, self.role = step_times, route, role

@@ -20,6 +20,11 @@ Prompts = tuple[int, int, float]
 ROUNDING_STEPS = 1e-9  # keeps a rounding error from counting as one more step
 
 
+def draft_luck(replica: Replica) -> random.Random | None:
+    """A draft makes replies of one length end in different steps, which parts users in lockstep."""
+    return random.Random(0) if replica.accept_length > 1 else None
+
+
 class Rank:
     """It admits, preempts and ends sequences, within its own `limits`."""
 

@@ -6,6 +6,7 @@ simulate for a large batch as for a small one.
 """
 
 import math
+import random
 from typing import NamedTuple
 
 from tokroof.core.replica import Replica
@@ -33,8 +34,14 @@ def ready_step(steps_begun: int, lag_steps: float) -> int:
 class Scheduler(Rank):
     """A replica that has one rank. Call `advance` at `run_end_s`, and `add` any time before it."""
 
-    def __init__(self, replica: Replica, step_times: StepTimes, config: SchedulerConfig) -> None:
-        super().__init__(replica, replica.limits, config.reserve_fraction)
+    def __init__(
+        self,
+        replica: Replica,
+        step_times: StepTimes,
+        config: SchedulerConfig,
+        luck: random.Random | None = None,
+    ) -> None:
+        super().__init__(replica, replica.limits, config.reserve_fraction, luck)
         self.lag_steps = replica.coefficients.lag_steps
         self.in_process_batch = config.in_process_batch
         self.step_times = step_times

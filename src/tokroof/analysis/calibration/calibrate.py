@@ -207,6 +207,7 @@ def fit_profile(seen: Observed, before: Sequence[Estimate]) -> Calibration:
         gpu=deployment.device.slug,
         engine=deployment.engine.kernels,
         weights=deployment.weights.name,
+        draft=deployment.draft_name,
         gpu_count=deployment.layout.gpus,
         points=len(loads),
         scales=_table("scales", scales(fitted.logs)),

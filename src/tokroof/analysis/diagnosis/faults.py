@@ -174,6 +174,13 @@ def _batch_limit(deployment: Deployment, expected: Sequence[Estimate]) -> Iterat
                 )
 
 
+def _poor_draft(deployment: Deployment, _: Sequence[Estimate]) -> Iterator[Scenario]:
+    if (speculation := deployment.speculation) and speculation.other_lengths:
+        for length in _geometric(1, speculation.accept_length):
+            detail = f"about {length:.1f} tokens a step"
+            yield Scenario(detail, deployment.device, {"accept_length": length})
+
+
 def _slow_link(deployment: Deployment, _: Sequence[Estimate]) -> Iterator[Scenario]:
     if 1 < deployment.layout.tp <= NODE_GPUS and deployment.device.link != "none":
         is_pcie = deployment.device.link.startswith("pcie")
@@ -283,6 +290,14 @@ FAULTS = (
         odds=Odds(many_users=1.5),
         scenarios=_batch_limit,
         advice="Raise the engine's largest batch size, and any limit in a proxy or the client.",
+    ),
+    Fault(
+        name="poor_draft",
+        title="Few draft tokens accepted",
+        odds=Odds(few_users=5, many_users=5),
+        scenarios=_poor_draft,
+        advice="Look for the accept length in the server's log. If there is none, the draft isn't "
+        "running. If it is low, try a shorter draft, or none.",
     ),
     Fault(
         name="slow_link",

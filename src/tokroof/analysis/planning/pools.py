@@ -106,17 +106,16 @@ class _Search:
             return None
         # Without a rate, ample decode workers make users come back sooner than they will. So that
         # prefill pool is too large, and every kind of worker is tried again beside the real one.
-        has_rate = self.means.load.rate
-        spare_gpus = most_gpus - min(pool.gpus for pool in least_decode)
-        prefill = _smallest(
-            least_prefill, spare_gpus if has_rate else _AMPLE * NODE_GPUS, self._prefills_in_time
-        )
+        has_rate = bool(self.means.load.rate)
+        beside_decode = most_gpus - min(pool.gpus for pool in least_decode)
+        prefill_gpus = beside_decode if has_rate else _AMPLE * NODE_GPUS
+        prefill = _smallest(least_prefill, prefill_gpus, self._prefills_in_time)
         if not prefill:
             return None
         ample = _Pool(prefill.worker, _AMPLE)
         kinds = [prefill] if has_rate else list(filter(self._is_quick_alone, least_prefill))
-        spare_gpus = most_gpus - min(pool.gpus for pool in kinds)
-        decode = _smallest(least_decode, spare_gpus, lambda d: self._meets(ample, d))
+        decode_gpus = most_gpus - min(pool.gpus for pool in kinds)
+        decode = _smallest(least_decode, decode_gpus, lambda d: self._meets(ample, d))
         if not decode:
             return None
         # The two pools' queues share one limit, so another decode worker may save prefill workers.

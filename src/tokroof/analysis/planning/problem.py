@@ -204,7 +204,8 @@ class Problem:
             if variant.deployment is None and variant.refusal
         ]
         if refusals and len(refusals) == len(variants):
-            raise refusals[0]
+            # A draft that one GPU refuses is of no use on the others either, so that comes first.
+            raise next((each for each in refusals if each.field == "draft"), refusals[0])
 
 
 def _has_cluster_kernels(device: Device) -> bool:

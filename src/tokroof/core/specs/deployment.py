@@ -192,12 +192,19 @@ class Deployment:
         return prefill_gpus + pools.decode_workers * self.layout.gpus
 
     @property
+    def draft_name(self) -> str:
+        """The draft's method, the name of a draft model, or `none`."""
+        speculation = self.speculation
+        return (speculation.method or speculation.draft.model.name) if speculation else "none"
+
+    @property
     def is_calibrated(self) -> bool:
         """Whether the profile was fitted to this very deployment, so that its ranges hold."""
         profile = self.profile
         return (
             profile is not None
             and profile.weights.lower() in ("", self.weights.name.lower())
+            and profile.draft.lower() in ("", self.draft_name.lower())
             and profile.model.lower() == self.model.name.lower()
             and profile.gpu_count == self.layout.gpus
         )

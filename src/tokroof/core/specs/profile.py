@@ -26,6 +26,7 @@ class ProfileSpec:
     gpu: str
     engine: str
     weights: str = ""
+    draft: str = ""  # as `Deployment.draft_name` gives it
     gpu_count: int = 1
     points: int = 0  # measured load levels behind it
     scales: Figures = ()

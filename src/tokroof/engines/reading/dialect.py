@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from tokroof.core.specs.setup import DSPARK
 from tokroof.engines.flags import ServerRules
 from tokroof.engines.reading.config import ServerConfig
 from tokroof.engines.reading.log_lines import LogLine
@@ -14,6 +15,7 @@ from tokroof.engines.registry import find_engine
 from tokroof.errors import InputError
 from tokroof.inputs.files import parse_json, shipped_toml
 from tokroof.inputs.formats import cache_format, weight_format
+from tokroof.inputs.models.dspark import dspark_drafts
 from tokroof.inputs.scripts.process import Process, base_name, is_unknown
 
 MORE_FLAGS = "more-flags"  # the key of a variable that stands where flags would
@@ -273,6 +275,14 @@ def read_draft(settings: Settings, found: Found, kinds: Mapping[str, str | None]
     else:
         flag = settings.given["draft_method" if method else "draft"].flag
         found.unmodelled.append(f"this kind of speculation ({flag})")
+
+
+def check_dspark(settings: Settings, found: Found, engine_name: str) -> None:
+    """Say so if it names a DSpark checkpoint in place of which we would model the usual one."""
+    usual = (each.checkpoint for each in dspark_drafts() if engine_name in each.engines)
+    is_other = settings.text("draft") not in (None, settings.text("model"), *usual)
+    if found.options.get("draft") == DSPARK and is_other:
+        found.unmodelled.append(f"this DSpark checkpoint's shape ({settings.given['draft'].flag})")
 
 
 def read_capacity(settings: Settings, found: Found) -> None:

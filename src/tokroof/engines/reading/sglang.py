@@ -4,6 +4,7 @@ from tokroof.core.specs.setup import DSPARK, EAGLE3, MTP
 from tokroof.engines.reading.dialect import (
     Dialect,
     Found,
+    check_dspark,
     plain,
     read_capacity,
     read_draft,
@@ -64,4 +65,5 @@ class Reader(Dialect):
         if options.get("draft") == DSPARK:  # its one step proposes a whole block
             verified = settings.count("verified_tokens")
             options["draft_tokens"] = settings.count("draft_block") or (verified and verified - 1)
+        check_dspark(settings, found, self.name)
         read_capacity(settings, found)

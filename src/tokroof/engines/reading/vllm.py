@@ -7,6 +7,7 @@ from tokroof.core.specs.setup import DSPARK, EAGLE3, MTP
 from tokroof.engines.reading.dialect import (
     Dialect,
     Found,
+    check_dspark,
     plain,
     read_draft,
     read_limits,
@@ -54,6 +55,7 @@ class Reader(Dialect):
         if settings.switch("chunked_prefill") is False:
             found.unmodelled.append(f"whole prefills ({settings.given['chunked_prefill'].flag})")
         self._read_draft(settings, found)
+        check_dspark(settings, found, self.name)
         self._read_capacity(settings, found)
         limit = settings.given.get("max_context")
         found.fields["needs_full_context"] = limit is None or limit.value == "None"
@@ -64,10 +66,10 @@ class Reader(Dialect):
         method, draft = settings.text("draft_method"), settings.text("draft")
         tokens = settings.count("draft_tokens")
         # With no method, vLLM tells it from the draft's checkpoint.
-        if not method and tokens and draft in (None, settings.text("model")):
-            found.options |= {"draft": MTP, "draft_tokens": tokens}
-        elif not method and (named := re.search(f"{EAGLE3}|{DSPARK}", (draft or "").lower())):
+        if not method and (named := re.search(f"{EAGLE3}|{DSPARK}", (draft or "").lower())):
             found.options |= {"draft": named[0], "draft_tokens": tokens}
+        elif not method and tokens and draft in (None, settings.text("model")):
+            found.options |= {"draft": MTP, "draft_tokens": tokens}
         elif not method and draft == "[ngram]":
             found.unmodelled.append(f"this kind of speculation ({settings.given['draft'].flag})")
         else:
