@@ -1,5 +1,6 @@
 """Drafts: their accept lengths, and the published ones that propose a block at once."""
 
+import dataclasses
 import json
 
 import pytest
@@ -21,6 +22,7 @@ from tokroof import (
     simulate,
 )
 from tokroof.inputs.models.dspark import dspark_drafts
+from tokroof.inputs.models.load import load_model
 
 V4_DSPARK = "deepseek-ai/DeepSeek-V4-Flash-DSpark"
 
@@ -142,6 +144,12 @@ def test_another_checkpoint_is_not_replaced_by_the_one_that_holds_the_draft():
     result = estimate(
         "deepseek-v4-flash", "b300", setup=Setup(tp=8, weights="bf16", draft="dspark")
     )
+    assert "vllm serve PATH_TO_CHECKPOINT_WITH_DSPARK " in result.launch_command
+
+
+def test_a_local_checkpoint_is_not_replaced_because_of_its_name():
+    own = dataclasses.replace(load_model("deepseek-v4-flash"), hub_id=None, reference="./tuned")
+    result = estimate(own, "b300", setup=Setup(tp=8, draft="dspark"))
     assert "vllm serve PATH_TO_CHECKPOINT_WITH_DSPARK " in result.launch_command
 
 

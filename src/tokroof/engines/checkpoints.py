@@ -156,7 +156,8 @@ def _dspark(deployment: Deployment) -> DSpark | None:
 def _with_dspark(deployment: Deployment, published: DSpark, notes: list[str]) -> Checkpoint:
     """The release of this model that holds its draft too, for a checkpoint that doesn't."""
     model, bundle = deployment.model, find_builtin(published.checkpoint)
-    if model.name == bundle.name and deployment.weights.name == bundle.weights:
+    builtin = None if model.revision else builtin_or_none(model.hub_id or "")
+    if builtin and builtin.name == bundle.name and deployment.weights.name == bundle.weights:
         notes.append(f"{published.checkpoint} is this model with its DSpark draft.")
         return Checkpoint(published.checkpoint, quant_method=bundle.quant_method)
     notes.append(
