@@ -93,8 +93,8 @@ class Cycle(NamedTuple):
     decode: Step  # a step that has none
     num_decode_steps: float  # of one request
     num_mixed_steps: float  # a request's decode steps that it shares with others' prefills
-    num_queued_steps: float  # others' prefill steps that it waits out before its first token
     mixed_step_decodes: float  # the decodes in such a step
+    num_queued_steps: float  # others' prefill steps that it waits out before its first token
 
 
 def max_seqs_in_kv_cache(replica: Replica, lengths: Lengths) -> float:

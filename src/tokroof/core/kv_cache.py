@@ -50,7 +50,7 @@ def cache_needs(deployment: Deployment, *, max_context: int, token_budget: int) 
         groups=groups,
         layer_share=layer_share,
         pp=deployment.layout.pp,
-        draft_tokens=speculation.tokens if speculation else 0,
+        draft_tokens=deployment.draft_tokens,
         has_graphs=not deployment.setup.eager,
         max_context=max_context,
         token_budget=token_budget,

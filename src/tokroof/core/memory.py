@@ -168,8 +168,8 @@ def _resident_bytes(deployment: Deployment, max_seqs: int) -> float:
     engine, coeff = deployment.engine, deployment.coefficients
     size = coeff.runtime_bytes
     if not deployment.setup.eager:
-        draft_tokens = deployment.speculation.tokens if deployment.speculation else 0
-        size += coeff.graph_bytes * engine.share_of_graphs(max_seqs * (1 + draft_tokens))
+        decode_tokens = max_seqs * (1 + deployment.draft_tokens)
+        size += coeff.graph_bytes * engine.share_of_graphs(decode_tokens)
     if deployment.layout.stage_gpus > 1:
         size += coeff.collective_bytes
     if engine.is_server:

@@ -251,7 +251,7 @@ def _replica(
     kv_cache_bytes: float,
 ) -> Replica:
     engine, layout, speculation = deployment.engine, deployment.layout, deployment.speculation
-    draft_tokens = speculation.tokens if speculation else 0
+    draft_tokens = deployment.draft_tokens
     graphs = Graphs(0, 0)
     if not deployment.setup.eager:
         graphs = engine.graphs(

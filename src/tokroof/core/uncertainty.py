@@ -173,13 +173,16 @@ def _spanning(low: float, high: float, value: float) -> tuple[float, float]:
 
 
 def _widened(low: float, value: float, high: float, other: float) -> tuple[float, float]:
-    """A range with one more doubt, which alone would move `value` to `other`.
+    """A range with one more doubt, which alone would move `value` to `other`."""
+    doubt = math.log(other / value)
+    if doubt < 0:
+        return with_doubt(low, value, doubt), high
+    return low, with_doubt(high, value, doubt)
 
-    Independent doubts add in quadrature.
-    """
-    end = low if other < value else high
-    factor = math.exp(math.hypot(math.log(end / value), math.log(other / value)))
-    return (value / factor, high) if other < value else (low, value * factor)
+
+def with_doubt(end: float, value: float, doubt: float) -> float:
+    """A range's end with a log doubt added in quadrature. The doubt is negative for a low end."""
+    return value * math.exp(math.copysign(math.hypot(math.log(end / value), doubt), doubt))
 
 
 def _other_outcomes(

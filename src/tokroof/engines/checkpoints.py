@@ -5,10 +5,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tokroof.core.memory import Memory
-from tokroof.core.specs.deployment import Deployment
+from tokroof.core.specs.deployment import Deployment, Speculation
 from tokroof.core.specs.model import Model
-from tokroof.core.specs.setup import DSPARK, MTP
-from tokroof.engines.drafts import dspark_of
+from tokroof.core.specs.setup import MTP
 from tokroof.engines.refusals import (
     cuts_blocks,
     device_facts,
@@ -21,7 +20,6 @@ from tokroof.engines.releases import Release
 from tokroof.inputs.families import family_of
 from tokroof.inputs.formats import weight_bytes, weight_format
 from tokroof.inputs.models.catalog import builtin_or_none, find_builtin
-from tokroof.inputs.models.dspark import DSpark
 from tokroof.inputs.repositories import repositories_of
 from tokroof.units import show_bytes
 
@@ -76,9 +74,9 @@ def choose_checkpoint(
     model, weights = deployment.model, deployment.weights
     is_wide = weight_format(model.weights).family == "float" and not model.gguf
     is_same = weights.name == model.weights and not model.gguf
-    draft = _dspark(deployment)
-    if draft and draft.is_bundled and not (model.has_dspark and is_same):
-        return _with_dspark(deployment, draft, notes)
+    draft = deployment.speculation
+    if draft and draft.repository and draft.is_bundled and not (model.has_dspark and is_same):
+        return _with_dspark(deployment, draft.repository, notes)
     if is_same or (is_wide and weights.family == "float"):
         return Checkpoint(location(model), model.revision, model.quant_method)
     if published := _published(deployment, memory, publisher, notes):
@@ -147,36 +145,28 @@ def _splits(deployment: Deployment) -> bool:
     return deployment.weights.name != "fp8" or not cuts_blocks(model, layout)
 
 
-def _dspark(deployment: Deployment) -> DSpark | None:
-    speculation = deployment.speculation
-    is_dspark = speculation and speculation.method == DSPARK
-    return dspark_of(deployment.model, deployment.engine.name) if is_dspark else None
-
-
-def _with_dspark(deployment: Deployment, published: DSpark, notes: list[str]) -> Checkpoint:
+def _with_dspark(deployment: Deployment, repository: str, notes: list[str]) -> Checkpoint:
     """The release of this model that holds its draft too, for a checkpoint that doesn't."""
-    model, bundle = deployment.model, find_builtin(published.checkpoint)
+    model, bundle = deployment.model, find_builtin(repository)
     builtin = None if model.revision else builtin_or_none(model.hub_id or "")
     if builtin and builtin.name == bundle.name and deployment.weights.name == bundle.weights:
-        notes.append(f"{published.checkpoint} is this model with its DSpark draft.")
-        return Checkpoint(published.checkpoint, quant_method=bundle.quant_method)
+        notes.append(f"{repository} is this model with its DSpark draft.")
+        return Checkpoint(repository, quant_method=bundle.quant_method)
     notes.append(
         f"Replace {_WITH_DSPARK} with a {deployment.weights.name} checkpoint of this model that "
-        f"holds the DSpark layers, as {published.checkpoint} does."
+        f"holds the DSpark layers, as {repository} does."
     )
     return Checkpoint(_WITH_DSPARK)
 
 
-def draft_checkpoint(deployment: Deployment, notes: list[str]) -> str | None:
+def draft_checkpoint(speculation: Speculation, notes: list[str]) -> str | None:
     """Where the draft's weights are, unless they are in the model's checkpoint."""
-    speculation = deployment.speculation
-    assert speculation
     if speculation.method is None:
         return choose_checkpoint(speculation.draft, notes, is_draft=True).name
-    if speculation.method == MTP:
+    if speculation.method == MTP or speculation.is_bundled:
         return None
-    if published := _dspark(deployment):
-        return None if published.is_bundled else published.checkpoint
+    if speculation.repository:
+        return speculation.repository
     notes.append(f"Replace {_HEADS} with EAGLE-3 heads that were trained for this model.")
     return _HEADS
 

@@ -66,6 +66,8 @@ class Draft(NamedTuple):
     layout: Layout
     usual_tokens: int = DEFAULT_DRAFT_TOKENS
     block: BlockDraft | None = None
+    repository: str | None = None
+    is_bundled: bool = False
 
 
 def draft_method(model: Model, asked: str) -> str:
@@ -75,7 +77,7 @@ def draft_method(model: Model, asked: str) -> str:
     return DSPARK if model.has_dspark else MTP if model.mtp_layers else EAGLE3
 
 
-def dspark_of(model: Model, engine_name: str) -> DSpark | None:
+def _published_dspark(model: Model, engine_name: str) -> DSpark | None:
     """The published DSpark draft that this engine runs beside this model."""
     return next((draft for draft in drafts_for(model) if engine_name in draft.engines), None)
 
@@ -117,7 +119,7 @@ def choose_draft(
     if method == DSPARK:
         return _dspark(model, engine, weights, layout, remarks)
     if method == EAGLE3:
-        if dspark_of(model, engine.name):
+        if _published_dspark(model, engine.name):
             remarks.notes.append(remark("This model also has a published draft: {draft} dspark."))
         return Draft(
             EAGLE3, _eagle3(model), weights=local_weights or "bf16", layout=Layout(layout.tp)
@@ -174,7 +176,7 @@ def _layout_of(heads: Model, layout: Layout) -> Layout:
 def _dspark(
     model: Model, engine: EngineRules, weights: WeightFormat, layout: Layout, remarks: Remarks
 ) -> Draft:
-    if not (published := dspark_of(model, engine.name)):
+    if not (published := _published_dspark(model, engine.name)):
         known = ", ".join(each.checkpoint for each in dspark_drafts())
         fix = f"It knows {known}. Choose another --draft, or drop it"
         if engines := [name for each in drafts_for(model) for name in each.engines]:
@@ -201,6 +203,8 @@ def _dspark(
         layout=_layout_of(heads, layout),
         usual_tokens=published.tokens,
         block=block,
+        repository=published.checkpoint,
+        is_bundled=published.is_bundled,
     )
 
 

@@ -171,10 +171,15 @@ def layout_facts(model: Model, layout: Layout) -> Facts:
         "split",
         layout.pp > 1 and "pipeline",
         padded_vocabulary % tp and "vocabulary",
-        _cuts(dense_widths, tp, model.weight_block or BLOCK) and "dense-blocks",
-        _cuts(expert_widths, expert_tp, model.weight_block or BLOCK) and "expert-blocks",
+        _cuts(dense_widths, tp, scale_block(model)) and "dense-blocks",
+        _cuts(expert_widths, expert_tp, scale_block(model)) and "expert-blocks",
         _cuts(expert_widths, expert_tp, _FINEST_BLOCK) and "expert-blocks-finely",
     )
+
+
+def scale_block(model: Model) -> int:
+    """The weights that share a scale: the checkpoint's own number, or the usual one."""
+    return model.weight_block or BLOCK
 
 
 def cuts_blocks(model: Model, layout: Layout) -> bool:

@@ -230,7 +230,7 @@ def _layout_that_starts(
     )
     if rows := objections(layout):
         names = {"model": model.name, "gpu": device.name, "weights": weights.name}
-        sizes = {"tp": layout.tp, "block": model.weight_block or refusals.BLOCK}
+        sizes = {"tp": layout.tp, "block": refusals.scale_block(model)}
         refusals.report(engine, rows, {**names, **sizes, "cache": cache.name}, remarks)
     return layout
 
@@ -330,6 +330,8 @@ def _speculation(
         accept_length=length,
         other_lengths=tuple(other_lengths),
         block=draft.block,
+        repository=draft.repository,
+        is_bundled=draft.is_bundled,
     )
 
 

@@ -215,7 +215,7 @@ def _too_fast_blocks(result: Diagnosis) -> list[Block]:
         ordinary = "It would be an ordinary total for about {count:,} users: {users} {count}."
         lines.append(remark(ordinary, count=count))
     speculation = result.estimate.deployment.speculation
-    if speculation and speculation.other_lengths and result.verdict != "impossible":
+    if speculation and speculation.is_guessed and result.verdict != "impossible":
         advice = remark(
             "The draft's accept length was a guess, and repetitive or random prompts raise it. "
             "Set {accept_length} to what the server logs."

@@ -29,7 +29,6 @@ def _step_blocks(phase: str, step: StepWorking, draft_tokens: int = 0) -> list[B
 def working_blocks(estimate: Estimate, working: Working) -> list[Block]:
     """The working of one estimate."""
     memory, is_mixed = estimate.memory, estimate.deployment.device.is_mixed
-    speculation = estimate.deployment.speculation
     sizes = {
         "Total": memory.total_bytes,
         "- outside the engine's share": memory.unused_bytes,
@@ -45,7 +44,7 @@ def working_blocks(estimate: Estimate, working: Working) -> list[Block]:
     }
     return [
         *_step_blocks("Prefill", working.prefill),
-        *_step_blocks("Decode", working.decode, speculation.tokens if speculation else 0),
+        *_step_blocks("Decode", working.decode, estimate.deployment.draft_tokens),
         Text("Reading and computing overlap: a term takes a little longer than the slower one."),
         *([Text(_BUSIEST_RANK)] if estimate.dp > 1 else []),
         *(_pool_blocks(estimate, working.pools) if working.pools else []),

@@ -175,7 +175,7 @@ def _batch_limit(deployment: Deployment, expected: Sequence[Estimate]) -> Iterat
 
 
 def _poor_draft(deployment: Deployment, _: Sequence[Estimate]) -> Iterator[Scenario]:
-    if (speculation := deployment.speculation) and speculation.other_lengths:
+    if (speculation := deployment.speculation) and speculation.is_guessed:
         for length in _geometric(1, speculation.accept_length):
             detail = f"about {length:.1f} tokens a step"
             yield Scenario(detail, deployment.device, {"accept_length": length})

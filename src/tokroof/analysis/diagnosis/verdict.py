@@ -11,6 +11,7 @@ from tokroof.analysis.observed import AtLoad, Observation, half_range, load_fiel
 from tokroof.core.estimate import Estimate
 from tokroof.core.predict import predict
 from tokroof.core.specs.deployment import Deployment
+from tokroof.core.uncertainty import with_doubt
 
 Verdict = Literal["slow", "normal", "fast", "impossible", "invalid"]
 
@@ -63,8 +64,7 @@ def _widened(estimate: Estimate, doubt: float) -> dict[str, tuple[float, float]]
     """The ranges, with the doubt about the load added in quadrature."""
 
     def moved(end: float, middle: float) -> float:
-        half = math.log(end / middle)
-        return middle * math.exp(math.copysign(math.hypot(half, doubt), half)) if half else end
+        return end if end == middle else with_doubt(end, middle, math.copysign(doubt, end - middle))
 
     if not doubt:
         return estimate.ranges

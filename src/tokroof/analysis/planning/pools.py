@@ -113,7 +113,8 @@ class _Search:
         if not prefill:
             return None
         ample = _Pool(prefill.worker, _AMPLE)
-        kinds = [prefill] if has_rate else list(filter(self._is_quick_alone, least_prefill))
+        quick = (p for p in least_prefill if self._is_quick_alone(self._with_ample_decode(p)))
+        kinds = [prefill] if has_rate else list(quick)
         decode_gpus = most_gpus - min(pool.gpus for pool in kinds)
         decode = _smallest(least_decode, decode_gpus, lambda d: self._meets(ample, d))
         if not decode:
@@ -154,20 +155,22 @@ class _Search:
             target, ttft_s=target.ttft_s or target.e2e_s, tpot_s=None, e2e_s=None
         )
 
-    def _is_quick_alone(self, prefill: _Pool) -> bool:
-        """Whether an idle worker of this kind reads the longest prompt that counts in time."""
-        deployment = self._system(prefill, _Pool(prefill.worker, _AMPLE)).deployment
-        if not (deployment and self.asked.simulates):
-            return bool(deployment)
-        return self._prefill_target.excess(*self.asked.idle_latency(deployment)) <= 1
+    def _with_ample_decode(self, prefill: _Pool) -> Variant:
+        return self._system(prefill, _Pool(prefill.worker, _AMPLE))
+
+    def _is_quick_alone(self, system: Variant) -> bool:
+        """Whether it runs, and an idle worker reads the longest prompt that counts in time."""
+        if not (system.deployment and self.asked.simulates):
+            return bool(system.deployment)
+        return self._prefill_target.excess(*self.asked.idle_latency(system.deployment)) <= 1
 
     def _prefills_in_time(self, prefill: _Pool) -> bool:
         """Whether this pool meets the limit on TTFT, however slow its like is at decoding."""
-        system = self._system(prefill, _Pool(prefill.worker, _AMPLE))
+        system = self._with_ample_decode(prefill)
         sizer = Sizer(self.means.load, self._prefill_target)
         return bool(
             system.deployment
-            and (not self.asked.simulates or self._is_quick_alone(prefill))
+            and self._is_quick_alone(system)
             and sizer.meets(system, system.deployment, self.replicas)
         )
 

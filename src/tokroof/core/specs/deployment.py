@@ -132,6 +132,13 @@ class Speculation:
     accept_length: float  # the mean tokens that a step yields, the certain one included
     other_lengths: tuple[float, ...] = ()  # where that is a guess, a poor one and a good one
     block: BlockDraft | None = None
+    repository: str | None = None  # of a published draft
+    is_bundled: bool = False  # that repository holds the model too
+
+    @property
+    def is_guessed(self) -> bool:
+        """Whether the accept length is our guess."""
+        return bool(self.other_lengths)
 
 
 @frozen(slots=True, kw_only=True)
@@ -190,6 +197,11 @@ class Deployment:
             return self.layout.gpus
         prefill_gpus = pools.prefill_workers * pools.prefill.layout.gpus
         return prefill_gpus + pools.decode_workers * self.layout.gpus
+
+    @property
+    def draft_tokens(self) -> int:
+        """The tokens that are drafted for a request in each step."""
+        return self.speculation.tokens if self.speculation else 0
 
     @property
     def draft_name(self) -> str:

@@ -279,9 +279,10 @@ def read_draft(settings: Settings, found: Found, kinds: Mapping[str, str | None]
 
 def check_dspark(settings: Settings, found: Found, engine_name: str) -> None:
     """Say so if it names a DSpark checkpoint in place of which we would model the usual one."""
+    if found.options.get("draft") != DSPARK:
+        return
     usual = (each.checkpoint for each in dspark_drafts() if engine_name in each.engines)
-    is_other = settings.text("draft") not in (None, settings.text("model"), *usual)
-    if found.options.get("draft") == DSPARK and is_other:
+    if settings.text("draft") not in (None, settings.text("model"), *usual):
         found.unmodelled.append(f"this DSpark checkpoint's shape ({settings.given['draft'].flag})")
 
 

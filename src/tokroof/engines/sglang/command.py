@@ -104,7 +104,7 @@ class CommandRules(ClusterRules):
         if speculation := deployment.speculation:
             settings |= {
                 "draft_method": _DRAFT_METHODS[speculation.method],
-                "draft": checkpoints.draft_checkpoint(deployment, notes),
+                "draft": checkpoints.draft_checkpoint(speculation, notes),
                 **_draft_depth(speculation),
             }
             if speculation.block and layout.dp > 1:  # it won't start without

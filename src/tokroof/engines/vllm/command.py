@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from tokroof.core.server import Server
-from tokroof.core.specs.deployment import Deployment
+from tokroof.core.specs.deployment import Deployment, Speculation
 from tokroof.core.specs.setup import MTP
 from tokroof.engines import arguments, checkpoints, positions, roles
 from tokroof.engines.flags import Command
@@ -99,7 +99,7 @@ class CommandRules(ClusterRules):
         if arguments.is_text_only(deployment):
             settings |= self._text_only()
         if deployment.speculation:
-            settings |= self._speculation(deployment, checkpoint.name, notes)
+            settings |= self._speculation(deployment.speculation, checkpoint.name, notes)
         # Some configs state their limit under a second name too, which no override changes.
         environment = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"} if overrides else {}
         return Command(["vllm", "serve", checkpoint.name], settings, environment)
@@ -199,12 +199,10 @@ class CommandRules(ClusterRules):
         return {"media_limits": ",".join(f"{kind}=0" for kind in _NO_MEDIA)}
 
     def _speculation(
-        self, deployment: Deployment, checkpoint: str, notes: list[str]
+        self, speculation: Speculation, checkpoint: str, notes: list[str]
     ) -> dict[str, object]:
-        speculation = deployment.speculation
-        assert speculation
         method: str | None = speculation.method or "draft_model"
-        draft = checkpoints.draft_checkpoint(deployment, notes)
+        draft = checkpoints.draft_checkpoint(speculation, notes)
         if method == MTP and MTP not in self.accepts.features:
             method, draft = None, checkpoint  # it finds the layer, whose method had many names
         if "speculation" not in self.spellings:
